@@ -1,0 +1,1 @@
+pytest_plugins = ["simulated_gpus.pytest_plugin"]

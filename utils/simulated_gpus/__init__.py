@@ -1,0 +1,10 @@
+"""Simulated CUDA devices on any CPU: real numbers, and CUDA's rules on which tensors may meet.
+
+Call `install(4)` before importing transformers or accelerate, or run `python -m simulated_gpus 4 script.py`.
+"""
+
+from .runtime import install, is_installed
+from .traffic import Traffic, count_traffic
+
+
+__all__ = ["Traffic", "count_traffic", "install", "is_installed"]

@@ -1,0 +1,62 @@
+"""The torch function mode that sees every call, checks it, and marks its result."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default_device
+
+from . import checks, rules
+from .overrides import OVERRIDES, to
+from .places import CPU, META, mark, parse, place_of, tensors_in
+from .traffic import record_copy, record_sync
+
+
+class SimulatedGpus(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        operation = getattr(func, "__name__", "")
+        if operation in rules.HOST_ONLY:
+            position = rules.HOST_ONLY[operation]
+            if any(place_of(tensor) >= 0 for tensor in tensors_in(args[position : position + 1])):
+                raise RuntimeError(f"{operation} expected a tensor on the cpu")
+        if operation in OVERRIDES:
+            return OVERRIDES[operation](func, *args, **kwargs)
+
+        device = kwargs.get("device")
+        is_constructor = func in default_device._device_constructors()
+        if device is None and is_constructor:
+            device = default_device.CURRENT_DEVICE
+        if operation in rules.FROM_DATA and args and isinstance(args[0], Tensor):
+            copy = operation == "tensor"
+            return to(func, args[0].detach() if copy else args[0], device=device, dtype=kwargs.get("dtype"), copy=copy)
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+
+        inputs = tensors_in([*args, *kwargs.values()])
+        if device is not None:
+            place = parse(device)
+            kwargs = kwargs | {"device": "meta" if place == META else "cpu"}
+        else:
+            place = CPU if is_constructor else _result_place(func, operation, inputs, args, kwargs)
+        checks.check_generator(kwargs.get("generator"), place)
+        result = func(*args, **kwargs)
+        if place >= 0 and operation in rules.SYNCS:
+            record_sync()
+        if place >= 0 and operation in rules.FROM_DATA:
+            result = result.clone()  # it may share its memory with a NumPy array
+        return mark(result, place, inputs)
+
+
+def _result_place(func: Any, operation: str, inputs: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> int:
+    if operation in ("__getitem__", "__setitem__"):
+        return checks.indexed_place(operation, *args)
+    if operation in ("index_put", "index_put_"):
+        return checks.indexed_place(operation, inputs[0], inputs[1:-1], inputs[-1], kwargs.get("accumulate", False))
+    if operation in rules.UNCHECKED or operation.startswith(("new", "_foreach")) or operation.endswith("_like"):
+        place = place_of(inputs[0]) if inputs else CPU
+        if operation == "copy_" and len(inputs) > 1 and place_of(inputs[1]) != place:
+            record_copy(inputs[1], place_of(inputs[1]), place)
+        return place
+    core = operation.strip("_")
+    return checks.common_place(operation, core, checks.operands(func, core, args, kwargs))

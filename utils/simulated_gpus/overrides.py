@@ -1,0 +1,99 @@
+"""Operations that name or change a device, or that only CUDA has. Each stands in for the torch function of its name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import common_place
+from .places import CPU, META, mark, name_of, parse, place_of
+from .traffic import record_copy
+
+
+def move(tensor: Tensor, place: int, dtype: torch.dtype | None = None, copy: bool = False, **options: Any) -> Tensor:
+    source, dtype = place_of(tensor), dtype or tensor.dtype
+    if META in (source, place):
+        return Tensor.to(tensor, "meta" if place == META else "cpu", dtype)
+    if source != place:
+        record_copy(tensor, source, place)
+    return mark(Tensor.to(tensor, dtype, copy=copy or source != place, **options), place)
+
+
+def to(_: Any, tensor: Tensor, *args: Any, device: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+    place = place_of(tensor) if device is None else parse(device)
+    for arg in args:
+        if isinstance(arg, Tensor):
+            place, dtype = place_of(arg), arg.dtype
+        elif isinstance(arg, (torch.dtype, type)):
+            dtype = arg
+        elif arg is not None and not isinstance(arg, bool):
+            place = parse(arg)
+    return move(tensor, place, dtype, **options)
+
+
+def cuda(_: Any, tensor: Tensor, device: Any = None, *__: Any, **___: Any) -> Tensor:
+    return move(tensor, parse("cuda" if device is None else device))
+
+
+def attribute(getter: Any, tensor: Tensor) -> Any:
+    field = getattr(getter.__self__, "__name__", "")
+    if field in ("device", "is_cuda", "is_cpu", "grad") and (place := place_of(tensor)) >= 0:
+        if field == "grad":
+            return mark(getter(tensor), place)
+        return torch.device("cuda", place) if field == "device" else field == "is_cuda"
+    return getter(tensor)
+
+
+def with_indices_as_gpus(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A CPU build refuses a bare index, where a CUDA build reads it as a GPU."""
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return func(*args, **kwargs)
+
+
+def numpy(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if (place := place_of(tensor)) >= 0 and not kwargs.get("force"):
+        raise TypeError(f"can't convert {name_of(place)} device type tensor to numpy. Use Tensor.cpu() first.")
+    return func(tensor, *args, **kwargs)
+
+
+def type_(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args and (isinstance(args[0], str) or getattr(args[0], "is_cuda", None) is False):  # a CPU tensor type
+        tensor = move(tensor, CPU)
+    return mark(func(tensor, *args, **kwargs), place_of(tensor))
+
+
+def histc(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if (place := place_of(tensor)) < 0:
+        return func(tensor, *args, **kwargs)
+    return mark(func(tensor.double(), *args, **kwargs).to(tensor.dtype), place)  # CUDA also takes integers
+
+
+def matrix_product(func: Any, *args: Tensor, **kwargs: Any) -> Tensor:
+    place = common_place(func.__name__, func.__name__, [*args, *(v for v in kwargs.values() if isinstance(v, Tensor))])
+    if place >= 0 and (dtype := kwargs.pop("out_dtype", None)):  # an overload that only CUDA has
+        args = tuple(arg.to(dtype) for arg in args)
+    return mark(func(*args, **kwargs), place)
+
+
+OVERRIDES: dict[str, Callable[..., Any]] = {
+    "__get__": attribute,
+    "to": to,
+    "type_as": to,
+    "cuda": cuda,
+    "cpu": lambda _, tensor, **options: move(tensor, CPU, **options),
+    "get_device": lambda _, tensor: max(place_of(tensor), CPU),
+    "device": with_indices_as_gpus,
+    "_parse_to": with_indices_as_gpus,
+    "numpy": numpy,
+    "__array__": numpy,
+    "type": type_,
+    "pin_memory": lambda _, tensor, *__: tensor,
+    "record_stream": lambda *_: None,
+    "histc": histc,
+    "mm": matrix_product,
+    "bmm": matrix_product,
+}

@@ -1,0 +1,72 @@
+"""Where a tensor is. It stays a CPU tensor, and its storage carries the index of a GPU, so views follow for free."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+# A place is one of these two, or the index of a GPU.
+CPU, META = -1, -2
+
+
+class _Machine:
+    gpu_count = 0
+
+
+class _Thread(threading.local):
+    current_gpu = 0
+
+
+machine, thread = _Machine(), _Thread()
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
+def place_of(tensor: torch.Tensor) -> int:
+    if tensor.is_meta:
+        return META
+    return getattr(storage_of(tensor), "_gpu", CPU) if tensor.layout is torch.strided else CPU
+
+
+def name_of(place: int) -> str:
+    return {CPU: "cpu", META: "meta"}.get(place, f"cuda:{place}")
+
+
+def parse(device: Any) -> int:
+    if not isinstance(device, int):
+        device = torch.device(device)
+        if device.type != "cuda":
+            return META if device.type == "meta" else CPU
+        device = thread.current_gpu if device.index is None else device.index
+    if not 0 <= device < machine.gpu_count:
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return device
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def mark(result: Any, place: int, inputs: Iterable[torch.Tensor] = ()) -> Any:
+    """Puts the new tensors in `result` on `place`. A view of one of `inputs` stays where that input is."""
+    if place >= 0:
+        for tensor in tensors_in([result]):
+            if not tensor.is_meta and tensor.layout is torch.strided:
+                storage = storage_of(tensor)
+                if not hasattr(storage, "_gpu") and not any(
+                    other.layout is torch.strided and storage is storage_of(other) for other in inputs
+                ):
+                    storage._gpu = place
+    return result

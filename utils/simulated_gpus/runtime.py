@@ -1,0 +1,141 @@
+"""Makes `torch.cuda` and `torch.accelerator` answer as on a machine with GPUs."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+import torch.utils.checkpoint
+
+from .mode import SimulatedGpus
+from .places import machine, parse, thread
+
+
+NAME = "Simulated GPU"
+CAPABILITY = (7, 5)
+
+
+class Queue(contextlib.nullcontext):
+    """Stands in for streams and events: all work has finished by the time that a call returns."""
+
+    def __init__(self, device: Any = None, *_: Any, **__: Any) -> None:
+        super().__init__(self)
+        self.device = device
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def record_event(self, event: "Queue | None" = None) -> "Queue":
+        return event or Queue()
+
+    def synchronize(self, *_: Any, **__: Any) -> None:
+        pass
+
+    wait_stream = wait_event = record = wait = synchronize
+
+
+class Generator(torch.Generator):
+    def __new__(cls, device: Any = "cpu") -> Self:
+        return super().__new__(cls)
+
+    def __init__(self, device: Any = "cpu") -> None:
+        self._device = torch.device(device)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+
+class CurrentDevice(contextlib.ContextDecorator):
+    def __init__(self, device: Any) -> None:
+        self.device = device
+
+    def __enter__(self) -> None:
+        self.previous = thread.current_gpu
+        if self.device not in (None, -1) and (place := parse(self.device)) >= 0:
+            thread.current_gpu = place
+
+    def __exit__(self, *_: Any) -> None:
+        thread.current_gpu = self.previous
+
+
+def is_installed() -> bool:
+    return machine.gpu_count > 0
+
+
+def install(count: int, memory: int = 16 * 2**30) -> None:
+    """Gives this process `count` GPUs of `memory` bytes each, for good."""
+    if count < 1:
+        raise ValueError(f"The number of simulated GPUs must be 1 or more, not {count}.")
+    if is_installed():
+        raise RuntimeError("Simulated GPUs are already installed in this process.")
+    # Compiled code and Hub kernels would be built for a real GPU.
+    os.environ.update(TORCHDYNAMO_DISABLE="1", USE_HUB_KERNELS="0")
+    # On import, these look for GPU libraries if there seems to be a GPU.
+    for module in ("torch._dynamo", "bitsandbytes"):
+        if importlib.util.find_spec(module):
+            importlib.import_module(module)
+    machine.gpu_count = count
+    _replace_device_functions(count, memory)
+
+    SimulatedGpus().__enter__()
+    # A mode is per thread, and is off during `backward()`, where checkpointed code runs again.
+    threading.Thread._bootstrap_inner = _simulated(threading.Thread._bootstrap_inner)  # type: ignore[attr-defined]
+    checkpoint = torch.utils.checkpoint.checkpoint
+    torch.utils.checkpoint.checkpoint = lambda func, *args, **kwargs: checkpoint(_simulated(func), *args, **kwargs)
+
+
+def _simulated(func: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(func)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        active = any(isinstance(mode, SimulatedGpus) for mode in torch.overrides._get_current_function_mode_stack())
+        with contextlib.nullcontext() if active else SimulatedGpus():
+            return func(*args, **kwargs)
+
+    return run
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _replace_device_functions(count: int, memory: int) -> None:
+    properties = SimpleNamespace(name=NAME, total_memory=memory, major=CAPABILITY[0], minor=CAPABILITY[1])
+    shared = {
+        "is_available": _returning(True),
+        "device_count": _returning(count),
+        "current_stream": Queue,
+        **dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats"], _returning(None)),
+        **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated"], _returning(0)),
+    }
+    vars(torch.cuda).update(
+        shared,
+        **dict.fromkeys(["Stream", "Event", "stream", "default_stream"], Queue),
+        **dict.fromkeys(["manual_seed", "manual_seed_all"], _returning(None)),
+        device=CurrentDevice,
+        current_device=lambda: thread.current_gpu,
+        set_device=lambda device: setattr(thread, "current_gpu", parse(device)),
+        mem_get_info=_returning((memory, memory)),
+        get_device_name=_returning(NAME),
+        get_device_capability=_returning(CAPABILITY),
+        get_device_properties=_returning(properties),
+        is_bf16_supported=_returning(True),
+        is_current_stream_capturing=_returning(False),
+    )
+    vars(torch.accelerator).update(
+        shared,
+        device_index=CurrentDevice,
+        current_accelerator=_returning(torch.device("cuda")),
+        current_device_index=torch.cuda.current_device,
+        get_memory_info=torch.cuda.mem_get_info,
+    )
+    vars(torch).update(Generator=Generator, Stream=Queue, Event=Queue)

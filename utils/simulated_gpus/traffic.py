@@ -1,0 +1,42 @@
+"""Counts what would cross between devices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from .places import CPU
+
+
+@dataclass(eq=False)
+class Traffic:
+    copies: int = 0
+    bytes: int = 0
+    syncs: int = 0  # times that the host waits for a GPU
+
+
+_open: list[Traffic] = []
+
+
+@contextmanager
+def count_traffic() -> Iterator[Traffic]:
+    """Counts the copies, bytes and host syncs of all threads inside the block."""
+    traffic = Traffic()
+    _open.append(traffic)
+    try:
+        yield traffic
+    finally:
+        _open.remove(traffic)
+
+
+def record_copy(tensor: torch.Tensor, source: int, destination: int) -> None:
+    for traffic in _open:
+        traffic.copies += 1
+        traffic.bytes += tensor.numel() * tensor.element_size()
+        traffic.syncs += source >= 0 and destination == CPU
+
+
+def record_sync() -> None:
+    for traffic in _open:
+        traffic.syncs += 1
