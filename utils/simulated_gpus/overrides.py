@@ -1,4 +1,4 @@
-"""Operations that name or change a device, or that only CUDA has. Each stands in for the torch function of its name."""
+"""Stand-ins for the torch functions that name or change a device, or that do more on CUDA."""
 
 from collections.abc import Callable
 from typing import Any

@@ -110,6 +110,7 @@ def _returning(value: Any) -> Callable[..., Any]:
 
 def _replace_device_functions(count: int, memory: int) -> None:
     properties = SimpleNamespace(name=NAME, total_memory=memory, major=CAPABILITY[0], minor=CAPABILITY[1])
+    vars(properties).update(memory_clock_rate=5_001_000, memory_bus_width=256)
     shared = {
         "is_available": _returning(True),
         "device_count": _returning(count),

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PATCHSET := PYTHONPATH=utils $(BIN)/python -m patchset
+# One thread per worker: the models are tiny, and there is one worker per core.
+PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+# With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
+SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
+
+.PHONY: help demo test quality tree patches install stock clean
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+demo: install ## Run a split model with a draft on another device, then DoLa
+	$(BIN)/python examples/demo.py
+
+test: install stock ## Test the built wheel, on four simulated GPUs
+	$(PYTEST) --simulated-gpus 4 -m "not large_model"
+	$(PYTEST) -m native
+
+quality: $(VENV)/.tools ## Run ruff and mypy, and check that series, patches/ and tree/ agree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(PATCHSET) check
+
+tree: $(VENV)/.tools ## Make tree/, upstream with one commit per patch, to edit in
+	$(PATCHSET) tree
+
+patches: $(VENV)/.tools ## Export the commits of tree/ to patches/
+	$(PATCHSET) export
+
+install: $(VENV)/.wheel ## Build the wheel into dist/, and install it in .venv
+
+clean: ## Delete .venv and all that was built, but not tree/
+	rm -rf $(VENV) build dist *.egg-info
+
+stock: $(VENV)/.tools
+	$(PATCHSET) stock
+
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.wheel: $(VENV)/.tools $(SOURCES)
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/pip install --quiet dist/*.whl
+	touch $@

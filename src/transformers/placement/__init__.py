@@ -1,0 +1,1 @@
+"""Models whose weights are spread over several devices. Internal: nothing here is a public name."""

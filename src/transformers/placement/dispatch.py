@@ -1,0 +1,43 @@
+"""What follows accelerate's dispatch of a model, whoever called it."""
+
+from typing import Any
+
+from torch import nn
+
+from ..utils import logging
+from . import safety_net
+from .blocks import cut_blocks
+from .repair import aim_hooks_at_weights, place_bare_weights
+
+
+logger = logging.get_logger(__name__)
+
+
+class DeviceMapAttribute:
+    """`model.hf_device_map`. To assign it is the last act of `accelerate.dispatch_model`."""
+
+    def __get__(self, model: nn.Module | None, owner: type | None = None) -> dict[str, Any]:
+        if model is None or "hf_device_map" not in vars(model):
+            raise AttributeError("hf_device_map")
+        return vars(model)["hf_device_map"]
+
+    def __set__(self, model: nn.Module, device_map: dict[str, Any]) -> None:
+        is_new = device_map != vars(model).get("hf_device_map")
+        vars(model)["hf_device_map"] = device_map
+        if not isinstance(device_map, dict) or "_hf_hook" not in vars(model):
+            return
+        place_bare_weights(model, device_map)
+        aim_hooks_at_weights(model)
+        cut = cut_blocks(model, device_map)
+        safety_net.install(model, set(cut.values()))
+        if cut and is_new:
+            classes = sorted({type(block).__name__ for block in cut.values()})
+            logger.warning(
+                f"The device map cuts through {', '.join(cut)}, so activations cross devices inside these blocks, "
+                f"which is slow. To keep them whole, pass `no_split_module_classes={classes}` to accelerate, or give "
+                "each block a single entry in the map."
+            )
+
+    def __delete__(self, model: nn.Module) -> None:
+        self.__get__(model)
+        del vars(model)["hf_device_map"]

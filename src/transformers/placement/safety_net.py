@@ -1,0 +1,142 @@
+"""
+Lets a module compute with the outputs of children that sit on different devices.
+
+Accelerate's hooks move a module's inputs, which does nothing for a parent's own arithmetic: a residual add, a merge of
+features, a loss. Such parents run under `AlignOperands`, which is suspended in each child that is whole on a device.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+
+from .hooks import device_hook, hook_device, offloads, own_tensors
+from .operands import AlignOperands
+from .repair import aim_hooks_at_weights
+
+
+OFF_SWITCH = "TRANSFORMERS_DEVICE_SAFETY_NET"
+FEATURE_METHOD = re.compile(r"get_\w+_features")
+
+
+class _Scope:
+    """Stands in for a method of a module. It is an object, so that it is copied and pickled with the module."""
+
+    # `remove_hook_from_module` deletes the attributes that have this mark.
+    _accelerate_added_attribute = True
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, method, updated=())  # type: ignore[arg-type]
+
+
+class _Suspended(_Scope):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        with _without_alignment():
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _Aligned(_Scope):
+    def __init__(self, module: nn.Module, name: str, needed: bool) -> None:
+        super().__init__(getattr(module, name))
+        self.module, self.name, self.needed = module, name, needed
+        self.hook = vars(module).get("_hf_hook")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self._run(*args, **kwargs)
+        # Compiled code is left as it is, unless it is known to mix devices.
+        return (torch.compiler.disable(self._run) if self.needed else self.__wrapped__)(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        with _without_alignment():
+            if self.hook is not None and vars(self.module).get("_hf_hook") is not self.hook:
+                # Dispatched again through a wrapper, as PEFT does, which the model is not told about.
+                self.hook = None
+                aim_hooks_at_weights(self.module)
+                install(self.module)
+                return getattr(self.module, self.name)(*args, **kwargs)
+            checkpoint = vars(self.module).get("_gradient_checkpointing_func")
+            if checkpoint is not None and not isinstance(checkpoint, _AlignedCheckpoint):
+                self.module._gradient_checkpointing_func = _AlignedCheckpoint(checkpoint)
+            with AlignOperands() as mode:
+                result = self.__wrapped__(*args, **kwargs)
+        self.needed |= mode.was_needed
+        return result
+
+
+class _AlignedCheckpoint(_Scope):
+    """The backward pass runs a checkpointed function again, outside the forward that it belongs to."""
+
+    _accelerate_added_attribute = False
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def aligned(*args: Any, **kwargs: Any) -> Any:
+            with _without_alignment(), AlignOperands():
+                return function(*args, **kwargs)
+
+        is_aligned = not torch.compiler.is_compiling() and isinstance(_get_current_function_mode(), AlignOperands)
+        return self.__wrapped__(aligned if is_aligned else function, *args, **kwargs)
+
+
+def _without_alignment() -> AbstractContextManager:
+    return _pop_mode_temporarily() if isinstance(_get_current_function_mode(), AlignOperands) else nullcontext()
+
+
+def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
+    """Fits the net to the hooks that `model` has now, in place of any earlier one."""
+    for module in model.modules():
+        _unwrap(module)
+    if os.environ.get(OFF_SWITCH, "1").strip().lower() in ("0", "false", "no", "off"):
+        return
+    if not _is_whole(model):
+        _wrap(model, cut_blocks, seen=set())
+    for module in model.modules():
+        if hasattr(module, "base_model_prefix"):
+            for name in filter(FEATURE_METHOD.fullmatch, dir(type(module))):
+                setattr(module, name, _Aligned(module, name, needed=False))
+
+
+def _is_whole(module: nn.Module) -> bool:
+    """Whether a hook moves the inputs of `module` to the one device where all of it computes."""
+    if (hook := device_hook(module)) is None:
+        return False
+    device = hook_device(hook)
+    for part in module.modules():
+        if (part_hook := device_hook(part)) is not None and hook_device(part_hook) != device:
+            return False
+        if not offloads(part) and any(tensor.device != device for tensor in own_tensors(part)):
+            return False
+    return True
+
+
+def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Module]) -> None:
+    if module in seen:
+        return
+    is_root, is_hooked = not seen, "_hf_hook" in vars(module)
+    seen.add(module)
+    if next(module.children(), None) is not None or next(own_tensors(module), None) is not None:
+        if not _is_whole(module):
+            # Under the hook, so that it outlasts a change of hook.
+            name = "_old_forward" if is_hooked else "forward"
+            setattr(module, name, _Aligned(module, name, needed=module in cut_blocks))
+            for child in module.children():
+                _wrap(child, cut_blocks, seen)
+    if is_hooked and not is_root:
+        module.forward = _Suspended(module.forward)
+
+
+def _unwrap(module: nn.Module) -> None:
+    for name, method in list(vars(module).items()):
+        if isinstance(method, _Scope):
+            while isinstance(method, _Scope):
+                method = method.__wrapped__
+            setattr(module, name, method)

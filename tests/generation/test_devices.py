@@ -1,0 +1,134 @@
+import unittest
+from itertools import product
+
+import torch
+from parameterized import parameterized
+
+from transformers import DynamicCache, EncoderDecoderCache, LlamaForCausalLM, StaticCache
+from transformers.testing_utils import require_accelerate, require_torch_gpu, require_torch_multi_gpu
+
+from ..placement_utils import (
+    assert_same_tokens,
+    generate,
+    on,
+    one_device_result,
+    placed,
+    tiny_inputs,
+    tiny_model,
+)
+
+
+@require_accelerate
+@require_torch_gpu
+class ModelDeviceTest(unittest.TestCase):
+    @parameterized.expand(["offloaded", "disk"])
+    def test_inputs_can_go_to_the_device_of_an_offloaded_model(self, placement):
+        model = tiny_model("llama")
+        inputs, offloaded = tiny_inputs(model), placed(model, placement)
+        self.assertEqual(offloaded.device, torch.device("cuda:0"))
+        output = generate(offloaded, on(offloaded.device, inputs), max_new_tokens=5)
+        assert_same_tokens(output, one_device_result(model, inputs, "cuda:0", max_new_tokens=5))
+
+    def test_a_model_without_weights_is_on_meta(self):
+        self.assertEqual(tiny_model("llama").to("meta").device, torch.device("meta"))
+
+
+@require_torch_multi_gpu
+class LoopDeviceTest(unittest.TestCase):
+    @parameterized.expand(product(["llama", "t5", "llava"], ["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda:1"]))
+    def test_each_input_on_a_device_of_its_own(self, architecture, main_device, side_device):
+        model = tiny_model(architecture)
+        inputs = tiny_inputs(model, batch_size=2)
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([[5, 6], [7, 8]])
+        scattered = on(side_device, inputs) | {"input_ids": inputs["input_ids"].to(main_device)}
+        options = {"max_new_tokens": 5, "repetition_penalty": 1.3}
+        output = generate(placed(model, "cuda:0"), scattered, **options)
+        assert_same_tokens(output, one_device_result(model, inputs, main_device, **options))
+
+    @parameterized.expand(["cpu", "cuda:1"])
+    def test_embeddings_own_the_loop(self, device):
+        model = tiny_model("llama")
+        inputs = {"inputs_embeds": model.get_input_embeddings()(tiny_inputs(model)["input_ids"]).detach()}
+        output = generate(placed(model, "cuda:0"), on(device, inputs), max_new_tokens=5, min_new_tokens=5)
+        assert_same_tokens(output, one_device_result(model, inputs, device, max_new_tokens=5, min_new_tokens=5))
+
+    def test_encoder_outputs_own_the_loop(self):
+        model = tiny_model("t5")
+        inputs = tiny_inputs(model)
+        encoded = placed(model, "cuda:1").get_encoder()(**on("cuda:1", inputs))
+        output = placed(model, "cuda:0").generate(encoder_outputs=encoded, max_new_tokens=5)
+        assert_same_tokens(output, one_device_result(model, inputs, "cuda:1", max_new_tokens=5))
+
+    @parameterized.expand(["cuda:1", "split", "offloaded"])
+    def test_without_a_prompt_the_model_owns_the_loop(self, placement):
+        model = tiny_model("llama")
+        target = placed(model, placement)
+        output = generate(target, {}, max_new_tokens=5)
+        assert_same_tokens(output, one_device_result(model, {}, target.device, max_new_tokens=5))
+
+
+class LlamaWithOwnInputs(LlamaForCausalLM):
+    def prepare_inputs_for_generation(self, input_ids, **kwargs):
+        return {"input_ids": input_ids, "use_cache": False}
+
+
+@require_torch_gpu
+class ModelCallTest(unittest.TestCase):
+    @parameterized.expand(product(["t5", "bart", "llava"], [1, 2]))
+    def test_encoders_take_inputs_from_the_cpu(self, architecture, num_beams):
+        model = tiny_model(architecture)
+        inputs, options = tiny_inputs(model, batch_size=2), {"max_new_tokens": 5, "num_beams": num_beams}
+        output = generate(placed(model, "cuda:0"), inputs, **options)
+        assert_same_tokens(output, one_device_result(model, inputs, "cpu", **options))
+
+    @parameterized.expand([1, 2])
+    def test_a_model_that_prepares_its_own_inputs(self, num_beams):
+        model = LlamaWithOwnInputs(tiny_model("llama").config).eval()
+        inputs, options = tiny_inputs(model), {"max_new_tokens": 5, "num_beams": num_beams, "use_cache": False}
+        output = generate(placed(model, "cuda:0"), inputs, **options)
+        assert_same_tokens(output, one_device_result(model, inputs, "cpu", **options))
+
+
+@require_torch_multi_gpu
+class GuidanceTest(unittest.TestCase):
+    @parameterized.expand(product(["cuda:0", "split"], ["cpu", "cuda:1"], ["cpu", "cuda:0"]))
+    def test_negative_prompt_anywhere(self, placement, device, prompt_device):
+        model = tiny_model("llama")
+        inputs = tiny_inputs(model)
+        options = {"max_new_tokens": 6, "guidance_scale": 2.0, "negative_prompt_ids": torch.tensor([[9, 10, 11]])}
+        output = generate(placed(model, placement), on(device, inputs), **on(prompt_device, options))
+        assert_same_tokens(output, one_device_result(model, inputs, device, **options))
+
+
+@require_torch_multi_gpu
+class CachePlacementTest(unittest.TestCase):
+    CACHES = {
+        "dynamic": lambda config: DynamicCache(config=config),
+        "static": lambda config: StaticCache(config, max_cache_len=32),
+        "offloaded": lambda config: DynamicCache(config=config, offloading=True),
+    }
+
+    @parameterized.expand(product(CACHES, ["cuda:1", "split"], ["cuda:0", "split", "cut", "offloaded"]))
+    def test_cache_filled_under_another_placement(self, kind, first, second):
+        model = tiny_model("mistral", sliding_window=6)
+        inputs = on("cuda:0", tiny_inputs(model))
+        cache = self.CACHES[kind](model.config)
+        options = {"cache": cache, "max_new_tokens": 4, "eos_token_id": None, "disable_compile": True}
+
+        start = generate(placed(model, first), inputs, **options)
+        output = placed(model, second).generate(start, **options)
+
+        assert_same_tokens(output, one_device_result(model, inputs, "cuda:0", max_new_tokens=8, eos_token_id=None))
+
+    @parameterized.expand(["cuda:0", "split"])
+    def test_cross_attention_cache_follows_too(self, placement):
+        model = tiny_model("t5")
+        inputs = tiny_inputs(model)
+        options = {"cache": EncoderDecoderCache(DynamicCache(), DynamicCache()), "max_new_tokens": 3}
+
+        start = generate(model, inputs, **options)
+        options |= {"decoder_input_ids": start, "decoder_attention_mask": torch.ones_like(start)}
+        output = generate(placed(model, placement), inputs, **options)
+
+        assert_same_tokens(output, generate(model, inputs, max_new_tokens=6))

@@ -1,0 +1,179 @@
+"""Tiny random models, and the placements that the tests put them in."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+import transformers
+from transformers import set_seed
+
+
+VOCAB_SIZE = 64
+# Large weights keep the two best logits apart, and make the tokens depend on every layer.
+COMMON = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DECODER = COMMON | {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.5,
+}
+SEQ2SEQ = COMMON | {
+    "d_model": 16,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "decoder_start_token_id": 1,
+    "init_std": 0.5,
+}
+WHISPER = SEQ2SEQ | {
+    "num_mel_bins": 8,
+    "max_source_positions": 10,
+    "max_target_positions": 64,
+    "begin_suppress_tokens": None,
+}
+VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+IMAGE_TOKEN = VOCAB_SIZE - 1
+ARCHITECTURES = {
+    "llama": ("LlamaForCausalLM", DECODER),
+    "mistral": ("MistralForCausalLM", DECODER | {"sliding_window": None}),
+    "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 4}),
+    "pythia": ("GPTNeoXForCausalLM", DECODER),
+    "falcon": ("FalconForCausalLM", DECODER),
+    "gpt2": ("GPT2LMHeadModel", COMMON | {"n_embd": 16, "n_layer": 4, "n_head": 2, "initializer_range": 0.5}),
+    "bart": ("BartForConditionalGeneration", SEQ2SEQ | {"forced_eos_token_id": None}),
+    "nllb_moe": ("NllbMoeForConditionalGeneration", SEQ2SEQ | {"num_experts": 4}),
+    "whisper": ("WhisperForConditionalGeneration", WHISPER),
+    "whisper_decoder": ("WhisperForCausalLM", WHISPER),
+    "t5": (
+        "T5ForConditionalGeneration",
+        COMMON
+        | {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+        | {"decoder_start_token_id": 0, "initializer_factor": 4.0},
+    ),
+    "llava": (
+        "LlavaForConditionalGeneration",
+        {
+            "text_config": DECODER | {"model_type": "llama"},
+            "vision_config": VISION | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4},
+            "image_token_index": IMAGE_TOKEN,
+        },
+    ),
+}
+_scratch = tempfile.TemporaryDirectory()
+
+
+def load_fixture(name):
+    return json.loads((Path(__file__).parent / "fixtures" / name).read_text())
+
+
+def scratch_folder():
+    """A folder that lasts as long as the process, since a model that is offloaded to disk goes on reading it."""
+    return tempfile.mkdtemp(dir=_scratch.name)
+
+
+def tiny_model(architecture, seed=0, **overrides):
+    class_name, settings = ARCHITECTURES[architecture]
+    model_class = getattr(transformers, class_name)
+    set_seed(seed)
+    return model_class(model_class.config_class(**copy.deepcopy(settings | overrides))).eval()
+
+
+def blurred(model, noise, seed=0):
+    """A draft for `model`: a copy that agrees with it less often as `noise` grows."""
+    draft = copy.deepcopy(model)
+    set_seed(seed)
+    with torch.no_grad():
+        for weight in draft.parameters():
+            weight.mul_(1 + noise * torch.randn_like(weight))
+    return draft
+
+
+def tiny_inputs(model, batch_size=1, length=8):
+    """Rows after the first are left-padded, each a little more."""
+    generator = torch.Generator().manual_seed(1)
+    if model.main_input_name == "input_features":
+        return {"input_features": torch.randn(batch_size, 8, 20, generator=generator)}
+    input_ids = torch.randint(3, IMAGE_TOKEN, (batch_size, length), generator=generator)
+    attention_mask = (torch.arange(length) >= torch.arange(batch_size)[:, None] % 4).long()
+    inputs = {"input_ids": input_ids * attention_mask, "attention_mask": attention_mask}
+    if model.config.model_type == "llava":
+        inputs["input_ids"][:, -5:-1] = IMAGE_TOKEN
+        inputs["pixel_values"] = torch.randn(batch_size, 3, 8, 8, generator=generator)
+    return inputs
+
+
+def on(device, inputs):
+    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
+
+
+def reloaded(model, **kwargs):
+    folder = scratch_folder()
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder, offload_folder=scratch_folder(), **kwargs)
+
+
+def map_entries(model, cut_blocks=False):
+    """The finest entries that a map can have without cutting a block, or when it cuts each between its children."""
+
+    def visit(name, module, in_block):
+        children = [(f"{name}.{child_name}".lstrip("."), child) for child_name, child in module.named_children()]
+        is_block = type(module).__name__ in model._no_split_modules
+        if in_block or not children or (is_block and not cut_blocks):
+            return [name]
+        own = [*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)]
+        return [weight for weight, _ in own] + [entry for child in children for entry in visit(*child, is_block)]
+
+    return visit("", model, in_block=False)
+
+
+def placed(model, placement):
+    """A copy of `model` on a device, split over two GPUs, cut inside its blocks, or offloaded, embeddings too."""
+    if placement not in ("split", "cut", "offloaded", "disk"):
+        return copy.deepcopy(model).to(placement)
+    entries = map_entries(model, cut_blocks=placement == "cut")
+    blocks = [name for name, module in model.named_modules() if type(module).__name__ in model._no_split_modules]
+    device_map = {
+        "split": {name: int(index >= len(entries) / 2) for index, name in enumerate(entries)},
+        "cut": {name: index % 2 for index, name in enumerate(entries)},
+        "offloaded": {name: 0 if name in blocks[::2] else "cpu" for name in entries},
+        "disk": {name: 0 if name in blocks[::2] else "disk" for name in entries},
+    }[placement]
+    return reloaded(model, device_map=device_map)
+
+
+def auto_memory(model, gpus):
+    """A `max_memory` under which `device_map="auto"` needs all of the GPUs."""
+    size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    return dict.fromkeys(range(gpus), int(1.6 * size / gpus))
+
+
+def generate(model, inputs, seed=0, **options):
+    set_seed(seed)
+    return model.generate(**inputs, **options)
+
+
+def one_device_result(model, inputs, device, **options):
+    """With everything on `device`, whose generator then draws the samples."""
+    return generate(placed(model, device), on(device, inputs), **on(device, options))
+
+
+def assert_same_tokens(actual, expected):
+    """Also asserts that they are on the same device."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def loss_and_gradients(model, inputs):
+    model.zero_grad()
+    set_seed(0)
+    loss = model(**inputs).loss
+    loss.backward()
+    gradients = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
+    return loss.detach().cpu(), gradients

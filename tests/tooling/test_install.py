@@ -1,0 +1,50 @@
+"""The ways that users install us. Dependencies come from the environment that runs the tests."""
+
+import json
+import sys
+
+import pytest
+
+from patchset import package, upstream
+from transformers.testing_utils import slow
+
+
+pytestmark = pytest.mark.native
+
+PROBE = """
+import importlib.metadata, json, transformers
+from transformers.generation import dola, utils
+metadata = importlib.metadata.distribution("transformers")
+print(json.dumps({
+    "file": dola.__file__,
+    "versions": [transformers.__version__, metadata.version],
+    "first line": open(utils.__file__).readline(),
+    "requires": metadata.requires,
+    "commands": sorted(metadata.entry_points.names),
+}))
+"""
+
+
+def normalized(requirements):
+    return {requirement.replace(" ", "") for requirement in requirements}
+
+
+@slow
+@pytest.mark.parametrize("installer,source", [("pip", "git"), ("uv", "git"), ("pip", "sdist")])
+def test_install(checkout, tmp_path, installer, source):
+    requirement = f"git+{checkout.folder.as_uri()}"
+    if source == "sdist":
+        checkout.succeed(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path / "dist")
+        (requirement,) = (tmp_path / "dist").iterdir()
+    command = {"pip": ["pip", "install"], "uv": ["uv", "pip", "install", "--python", sys.executable]}[installer]
+    target = tmp_path / "site"
+    checkout.succeed(sys.executable, "-m", *command, "--no-deps", "--target", target, requirement, folder=tmp_path)
+
+    output = checkout.succeed(sys.executable, "-c", PROBE, folder=tmp_path, PYTHONPATH=str(target))
+    found = json.loads(output.splitlines()[-1])
+    assert found["file"].startswith(str(target))
+    assert found["versions"] == [upstream.VERSION, package.version()]
+    assert found["first line"].encode() == package.CHANGE_NOTICE
+    assert normalized(found["requires"]) == normalized(upstream.fetched().requires)
+    assert found["commands"] == ["transformers"]
+    assert "The Hugging Face team" in (target / "transformers" / "LICENSE").read_text()
