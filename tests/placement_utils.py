@@ -2,13 +2,16 @@
 
 import copy
 import json
+import string
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import transformers
-from transformers import set_seed
+from transformers import PreTrainedTokenizerFast, set_seed
 
 
 VOCAB_SIZE = 64
@@ -45,6 +48,14 @@ ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", DECODER),
     "mistral": ("MistralForCausalLM", DECODER | {"sliding_window": None}),
     "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 4}),
+    "sliding": ("MistralForCausalLM", DECODER | {"sliding_window": 5}),
+    "hybrid": (
+        "Qwen3NextForCausalLM",
+        DECODER
+        | {"head_dim": 8, "num_experts": 0, "layer_types": ["linear_attention", "full_attention"] * 2}
+        | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8)
+        | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    ),
     "pythia": ("GPTNeoXForCausalLM", DECODER),
     "falcon": ("FalconForCausalLM", DECODER),
     "gpt2": ("GPT2LMHeadModel", COMMON | {"n_embd": 16, "n_layer": 4, "n_head": 2, "initializer_range": 0.5}),
@@ -84,6 +95,17 @@ def tiny_model(architecture, seed=0, **overrides):
     model_class = getattr(transformers, class_name)
     set_seed(seed)
     return model_class(model_class.config_class(**copy.deepcopy(settings | overrides))).eval()
+
+
+def tiny_tokenizer(variant=0):
+    """Two variants with the same letters, under other ids and with other merges. The second is smaller."""
+    letters = [*string.ascii_lowercase, "Ġ"][:: -1 if variant else 1]
+    pairs = [(first, second) for first in ("Ġaeiou", "Ġtns")[variant] for second in "abcdeh"]
+    merges = pairs[: VOCAB_SIZE - 3 - len(letters)]
+    vocab = ["<pad>", "<s>", "</s>", *letters, *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
 def blurred(model, noise, seed=0):
@@ -134,19 +156,24 @@ def map_entries(model, cut_blocks=False):
     return visit("", model, in_block=False)
 
 
-def placed(model, placement):
-    """A copy of `model` on a device, split over two GPUs, cut inside its blocks, or offloaded, embeddings too."""
-    if placement not in ("split", "cut", "offloaded", "disk"):
-        return copy.deepcopy(model).to(placement)
+def placement_map(model, placement):
+    """One device, or: split over two GPUs, cut inside its blocks, or offloaded with its embeddings."""
     entries = map_entries(model, cut_blocks=placement == "cut")
     blocks = [name for name, module in model.named_modules() if type(module).__name__ in model._no_split_modules]
-    device_map = {
+    return {
         "split": {name: int(index >= len(entries) / 2) for index, name in enumerate(entries)},
         "cut": {name: index % 2 for index, name in enumerate(entries)},
         "offloaded": {name: 0 if name in blocks[::2] else "cpu" for name in entries},
         "disk": {name: 0 if name in blocks[::2] else "disk" for name in entries},
-    }[placement]
-    return reloaded(model, device_map=device_map)
+    }.get(placement, placement)
+
+
+def placed(model, placement):
+    """A copy of `model` under `placement`."""
+    device_map = placement_map(model, placement)
+    return (
+        reloaded(model, device_map=device_map) if isinstance(device_map, dict) else copy.deepcopy(model).to(placement)
+    )
 
 
 def auto_memory(model, gpus):
@@ -168,6 +195,37 @@ def one_device_result(model, inputs, device, **options):
 def assert_same_tokens(actual, expected):
     """Also asserts that they are on the same device."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+ALL_OUTPUTS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+def cache_contents(cache):
+    """What each layer holds, without the unused slots of a static one."""
+    contents = []
+    for layer in getattr(cache, "self_attention_cache", cache).layers:
+        length = int(layer.get_seq_length())
+        states = [getattr(layer, name, None) for name in ("keys", "values")]
+        contents.append([length, *(state[..., :length, :] for state in states if state is not None)])
+        contents += [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]
+    return contents
+
+
+def assert_same_output(actual, expected):
+    """Compares all that `generate()` returned. What the model computed may be on any device."""
+    assert_same_tokens(actual.sequences, expected.sequences)
+    assert actual.keys() == expected.keys()
+    for name in expected.keys() - {"sequences"}:
+        pair = [cache_contents(output.cache) if name == "cache" else output[name] for output in (actual, expected)]
+        on_loop_device = name in ("scores", "logits", "sequences_scores")
+        torch.testing.assert_close(*pair, rtol=1e-3, atol=1e-3, check_device=on_loop_device, check_stride=False)
+
+
+@contextmanager
+def count_forwards(model):
+    calls = []
+    with model.register_forward_pre_hook(lambda *_: calls.append(None)):
+        yield calls
 
 
 def loss_and_gradients(model, inputs):

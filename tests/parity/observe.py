@@ -33,7 +33,8 @@ for architecture, placement, device in CASES:
             "results": [(str(tensor.device), tensor.tolist()) for tensor in tensors],
         }
     folder = Path(scratch_folder())
-    model.save_pretrained(folder)
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
     seen[f"{architecture} {placement} configs"] = {path.name: path.read_text() for path in folder.glob("*config.json")}
 
 model = tiny_model("llama")

@@ -76,16 +76,8 @@ def contrast(head: torch.nn.Module, layers: list[int], outputs: Any, logits: tor
     return (final - chosen.to(final.device)).masked_fill(implausible, -math.inf)
 
 
-def dola_decoding(
-    model: Any,
-    input_ids: torch.Tensor,
-    generation_config: GenerationConfig,
-    assistant_model: Any = None,
-    assistant_tokenizer: Any = None,
-    tokenizer: Any = None,
-    **kwargs: Any,
-) -> Any:
-    """Greedy search or sampling on the contrasted scores. The draft and the tokenizers are not for the model."""
+def dola_decoding(model: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+    """Greedy search or sampling on the contrasted scores."""
     layers = premature_layers(model.config, generation_config.dola_layers)
     # A list makes the model keep only those layers.
     kwargs["output_hidden_states"] = generation_config.output_hidden_states or layers

@@ -1,0 +1,28 @@
+import unittest
+from unittest import mock
+
+from parameterized import parameterized
+
+from transformers import TextIteratorStreamer
+from transformers.testing_utils import require_torch
+
+from ..placement_utils import generate, tiny_inputs, tiny_model, tiny_tokenizer
+
+
+@require_torch
+class StreamerErrorTest(unittest.TestCase):
+    @parameterized.expand(
+        [
+            ("llama", {"no_such_option": 1}),
+            ("llama", {"stopping_criteria": [mock.Mock(side_effect=ValueError)]}),
+            ("llama", {"stopping_criteria": [mock.Mock(side_effect=ValueError)], "prompt_lookup_num_tokens": 2}),
+            ("whisper", {"language": "no such language"}),
+            ("whisper", {"stopping_criteria": [mock.Mock(side_effect=ValueError)]}),
+        ]
+    )
+    def test_an_error_ends_the_stream_once(self, architecture, options):
+        model, streamer = tiny_model(architecture), TextIteratorStreamer(tiny_tokenizer(), timeout=0.01)
+        with self.assertRaises(ValueError):
+            generate(model, tiny_inputs(model), streamer=streamer, max_new_tokens=3, **options)
+        list(streamer)  # raises `queue.Empty` if the stream has no end
+        self.assertTrue(streamer.text_queue.empty())
