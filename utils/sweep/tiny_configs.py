@@ -8,13 +8,15 @@ import torch
 
 import transformers
 from sweep.entries import Entry
-from sweep.tiny_sizes import CAPS, DEPTH_NAMES, HEAD_WIDTH, KEPT, LAYERS, OVERRIDES, VOCABULARY
+from sweep.tiny_overrides import OVERRIDES
+from sweep.tiny_sizes import CAPS, DEPTH_NAMES, HEAD_WIDTH, KEPT, LAYERS, REQUIRED, VOCABULARY
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 
 RANDOMNESS = re.compile(r"dropout|layerdrop|pdrop|drop_?path|drop_rate|noise|jitter|mask_(time|feature)_prob")
 TOKEN_ID = re.compile(r".*token_(id|ids|index)|.*_(start|end|newline|patch|subpatch|res|loc|mask|col)_id")
 FIRST_REMAPPED_ID = 64
+PLACEHOLDERS = {"image_token_id": 61, "image_token_index": 61, "audio_token_id": 62, "video_token_id": 63}
 WRAPPED_ENCODERS = {"encoder-decoder": "bert", "vision-encoder-decoder": "vit", "speech-encoder-decoder": "wav2vec2"}
 PATCHES_PER_SIDE = 4
 
@@ -48,6 +50,9 @@ def tiny_model(entry: Entry) -> PreTrainedModel:
             # A gate or projection that starts at zero would hide its whole branch from a comparison of outputs.
             if parameter.is_floating_point() and not parameter.any():
                 parameter.normal_(std=0.02)
+    if entry.model_type == "pop2piano":
+        composers = range(model.config.composer_vocab_size)
+        model.generation_config.composer_to_feature_token = {f"composer{i + 1}": i for i in composers}
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -71,13 +76,19 @@ def _shrink(
 ) -> PreTrainedConfig:
     """Build a small `config_class` from full-size `values`; `token_ids` keeps ids consistent across sub-configs."""
     overrides = OVERRIDES.get(config_class.model_type, {}) | overrides
-    defaults = _defaults(config_class)
-    values = {name: value for name, value in (values or vars(config_class())).items() if name in defaults}
+    stored = values or vars(config_class())
+    stored_names = {name: config_class.attribute_map.get(name, name) for name in _defaults(config_class)}
+    values = {name: stored[stored_name] for name, stored_name in stored_names.items() if stored_name in stored}
     arguments: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, PreTrainedConfig):
-            override = overrides.pop(name, {})
-            arguments[name] = None if override is None else _shrink(type(value), vars(value), override, token_ids)
+            arguments[name] = _shrink(type(value), vars(value), overrides.pop(name, {}), token_ids)
+        elif name in config_class.sub_configs and name in overrides:
+            arguments[name] = _shrink(config_class.sub_configs[name], {}, overrides.pop(name), token_ids)
+        elif value is None and name in REQUIRED:
+            arguments[name] = REQUIRED[name]
+        elif value is None and name in PLACEHOLDERS:
+            arguments[name] = PLACEHOLDERS[name]
         elif TOKEN_ID.fullmatch(name):
             arguments[name] = _remap_token_ids(value, token_ids)
         elif RANDOMNESS.search(name) and type(value) in (int, float, bool):
@@ -85,9 +96,11 @@ def _shrink(
         else:
             arguments[name] = _cap(name, value)
     arguments |= _fewer_layers(values) | _smaller_image(values)
+    if values.get("is_encoder_decoder") and values.get("decoder_start_token_id") is None:
+        arguments["decoder_start_token_id"] = 0
     arguments |= overrides
     if arguments.get("rope_parameters") and "rope_parameters" not in overrides:
-        arguments["rope_parameters"] = _fit_rope(arguments["rope_parameters"], arguments.get("layer_types"))
+        arguments["rope_parameters"] = _fit_rope(arguments["rope_parameters"])
     return config_class(**arguments)
 
 
@@ -135,10 +148,8 @@ def _smaller_image(values: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _fit_rope(parameters: dict[str, Any], layer_types: list[str] | None) -> dict[str, Any]:
-    fitted = {
-        name: _fit_rope(value, layer_types) if isinstance(value, dict) else value for name, value in parameters.items()
-    }
+def _fit_rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    fitted = {name: _fit_rope(value) if isinstance(value, dict) else value for name, value in parameters.items()}
     if 0 < (fitted.get("partial_rotary_factor") or 1) < 1:
         fitted["partial_rotary_factor"] = 0.5
     if sections := fitted.get("mrope_section"):

@@ -1,7 +1,4 @@
-"""What a config attribute shrinks to: by its name, then by model type where the name is not enough."""
-
-from typing import Any
-
+"""What a config attribute shrinks to, by its name."""
 
 VOCABULARY = 128
 WIDTH = 32
@@ -30,7 +27,7 @@ CAPS = {
     r".*(hidden|intermediate|embed|embedding|ffn|mlp|proj|projection|output|out|input|in|mid|codevector)_(size|dim)"
     r"(_mlp|_global|_per_layer_input)?|d_model|d_ff|d_inner|dff|dim_ff|emb_dim|n_embd|feed_forward_size|lru_width"
     r"|.*_channels?|share_expert_dim|codebook_dim|.*_hidden_dimension|.*net_units|upsample_groups|latent_size"
-    r"|adapter_input_size|dim_model_base": WIDTH,
+    r"|adapter_input_size|mm_embed_dim|output_proj_dims|dim_model_base": WIDTH,
     r".*max_position_embeddings|max_(en|de)coder_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
     r"position_embedding_size": 64,
     r"max_source_positions": 16,
@@ -44,6 +41,5 @@ KEPT = {
     "make_ngram_vocab_size_divisible_by",
 }
 
-# Arguments that replace the shrunk ones, by the model type of a config or sub-config. A dict given for a sub-config
-# holds that sub-config's overrides.
-OVERRIDES: dict[str, dict[str, Any]] = {}
+# Several default configs leave these at None although their model needs a number.
+REQUIRED = {"head_dim": HEAD_WIDTH, "num_key_value_heads": HEADS, "num_experts_per_tok": 2}
