@@ -30,7 +30,8 @@ def generation_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
         torch.manual_seed(0)
         media = {} if model_type in TEXT_ONLY else media_inputs(model)
         if media and model.config.is_encoder_decoder and model_type not in PROMPTED_ENCODERS:
-            return media
+            needs_prompt = model_type == "cohere_asr_v2"
+            return media | ({"decoder_input_ids": torch.tensor([TEXT_IDS])} if needs_prompt else {})
         placeholders = placeholder_ids(model, media)
     if model_type == "kyutai_speech_to_text":
         return media
@@ -59,8 +60,11 @@ def loss_inputs(model: PreTrainedModel, inputs: dict[str, Tensor]) -> dict[str, 
     if model_type in ("musicgen_decoder", "musicgen_melody_decoder"):
         return inputs | {"labels": inputs["input_ids"].T[None]}
     if model_type == "dia":
-        codes = text.repeat(model.config.decoder_config.num_channels, 1)
-        return inputs | {"labels": codes, "decoder_input_ids": codes.roll(1, dims=1)}
+        codes = text[..., None].repeat(1, 1, model.config.decoder_config.num_channels)
+        return inputs | {"labels": codes[0].T.contiguous(), "decoder_input_ids": codes.roll(1, dims=1)}
+    if model_type == "voxtral_realtime":
+        frames = len(TEXT_IDS) * model.config.audio_length_per_tok
+        return inputs | {"input_features": inputs["input_features"][..., :frames], "labels": text}
     if model_type == "kyutai_speech_to_text":
         # Its codec runs only in `generate`; `forward` takes the codes next to each text token.
         return {"input_ids": text[..., None].repeat(1, 1, 1 + model.config.num_codebooks), "labels": text}

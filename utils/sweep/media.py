@@ -14,10 +14,14 @@ Inputs = dict[str, Tensor]
 SIDE = 4  # patches along each side of an image
 FRAMES = 32
 SAMPLES = 3200
+REALTIME_TOKENS = 8  # Realtime audio is added to the text, token by token: it must last for prompt and answer.
 TOWER_CONFIGS = ("vision_config", "audio_config", "encoder_config", "encoder")
 
 
 def media_inputs(model: PreTrainedModel) -> Inputs:
+    if model.config.model_type == "kyutai_speech_to_text":
+        # Only its `generate` takes the waveform, and it makes one token per frame.
+        return {"input_values": torch.randn(1, 1, 8 * model.config.frame_size)}
     accepted = inspect.signature(model.forward).parameters
     recipe = RECIPES_BY_MODEL_TYPE.get(model.config.model_type)
     recipe = recipe or next((recipe for name, recipe in RECIPES_BY_ARGUMENT.items() if name in accepted), None)
@@ -138,7 +142,7 @@ def _pooled_crops(model: PreTrainedModel) -> Inputs:
         "image_token_pooling": torch.arange(SIDE**2).view(4, 4),
         "image_grids": torch.tensor([[2, 2, 0, 0]]),
         "image_num_crops": torch.tensor([1]),
-        "image_position_ids": _positions(SIDE),
+        "image_position_ids": torch.nn.functional.pad(_positions(SIDE), (1, 0)),
     }
 
 
@@ -168,7 +172,7 @@ def _two_resolutions(model: PreTrainedModel) -> Inputs:
 
 def _channels_last_grid(model: PreTrainedModel) -> Inputs:
     side = _side(model, "patch_size")
-    return _patch_grid(model) | {"pixel_values": torch.randn(SIDE**2, side, side, 3)}
+    return _patch_grid(model) | {"pixel_values": torch.randn(SIDE**2, 2 * side, 2 * side, 3)}
 
 
 def _channels_last_clips(model: PreTrainedModel) -> Inputs:
@@ -221,14 +225,17 @@ MODEL_TYPES_BY_RECIPE: dict[Recipe, str] = {
     _merged_patches: "gemma4_unified",
     _channels_last_grid: "inkling2 inkling2_loop",
     _channels_last_clips: "inkling_mm_model",
-    _frames: "canary cohere_asr cohere_asr_v2 nemo_speechlm nemotron3_5_transcribe seamless_m4t seamless_m4t_v2"
-    " speech_to_text",
+    _frames: "canary cohere_asr cohere_asr_v2 seamless_m4t seamless_m4t_v2 speech_to_text",
+    lambda model: _with_masks(torch.randn(1, FRAMES, setting(model, "asr_config").num_mel_bins), FRAMES): (
+        "nemo_speechlm nemotron3_5_transcribe"
+    ),
     _unmasked_frames: "granite_speech granite_speech_plus",
     _stacked_frames: "fun_asr_nano",
     _chunked_spectrogram: "qwen3_asr",
-    _channel_waveform: "kyutai_speech_to_text vibevoice vibevoice_asr",
+    _channel_waveform: "omniasr vibevoice vibevoice_asr",
     lambda model: _spectrogram(model) | {"padding_mask": torch.ones(1, SAMPLES)}: "moss_transcribe_diarize",
     lambda model: {"input_features": torch.randn(1, FRAMES, model.config.d_model)}: "pop2piano",
-    lambda model: {"input_features": torch.randn(1, _mel_bins(model), 4 * FRAMES)}: "voxtral_realtime",
+    lambda model: {"input_features": torch.randn(1, _mel_bins(model), 8 * REALTIME_TOKENS)}: "voxtral_realtime",
+    lambda model: {"inputs": torch.randn(1, SAMPLES)}: "speech-encoder-decoder",
 }
 RECIPES_BY_MODEL_TYPE = {name: recipe for recipe, names in MODEL_TYPES_BY_RECIPE.items() for name in names.split()}

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Callable
 
-from sweep.media import FRAMES, Inputs, setting
+from sweep.media import FRAMES, SIDE, Inputs, setting
 from transformers import PreTrainedModel
 
 
 # For models that cannot be asked for their tower's output.
 COUNTS: dict[str, Callable[[PreTrainedModel], int]] = {
     "blip-2": lambda model: model.config.num_query_tokens,
+    "fuyu": lambda model: SIDE**2,
+    "granite4_vision": lambda model: 10,  # Two pooled 2x2 tiles, and a token after each row of the second.
     "instructblip": lambda model: model.config.num_query_tokens,
     "instructblipvideo": lambda model: model.config.num_query_tokens,
     "kosmos-2": lambda model: model.config.latent_query_num,
@@ -18,7 +20,6 @@ COUNTS: dict[str, Callable[[PreTrainedModel], int]] = {
     "musicflamingo": lambda model: FRAMES // 4,
     "qwen2_audio": lambda model: FRAMES // 4,
     "phi4_multimodal": lambda model: 13,  # Two pooled 2x2 crops, a token after each row, and a separator.
-    "voxtral_realtime": lambda model: 0,
 }
 # For models that mark the positions with a mask, or keep the id outside their config.
 UNNAMED_ID = 60

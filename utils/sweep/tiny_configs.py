@@ -16,7 +16,13 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 RANDOMNESS = re.compile(r"dropout|layerdrop|pdrop|drop_?path|drop_rate|noise|jitter|mask_(time|feature)_prob")
 TOKEN_ID = re.compile(r".*token_(id|ids|index)|.*_(start|end|newline|patch|subpatch|res|loc|mask|col)_id")
 FIRST_REMAPPED_ID = 64
-PLACEHOLDERS = {"image_token_id": 61, "image_token_index": 61, "audio_token_id": 62, "video_token_id": 63}
+PLACEHOLDERS = {
+    "image_token_id": 61,
+    "image_token_index": 61,
+    "audio_token_id": 62,
+    "video_token_id": 63,
+    "video_token_index": 63,
+}
 WRAPPED_ENCODERS = {"encoder-decoder": "bert", "vision-encoder-decoder": "vit", "speech-encoder-decoder": "wav2vec2"}
 PATCHES_PER_SIDE = 4
 
@@ -43,13 +49,16 @@ def tiny_model(entry: Entry) -> PreTrainedModel:
         torch.use_deterministic_algorithms(was_deterministic)
     model = model.float().eval()
     with torch.no_grad():
-        for tensor in model.state_dict().values():
+        for tensor in (*model.parameters(), *model.buffers()):
             if tensor.is_floating_point() and tensor.isnan().any():
                 tensor.normal_(std=0.02)
         for parameter in model.parameters():
             # A gate or projection that starts at zero would hide its whole branch from a comparison of outputs.
             if parameter.is_floating_point() and not parameter.any():
                 parameter.normal_(std=0.02)
+    if entry.model_type == "musicgen":
+        # Its own `generate` does not fill in this default.
+        model.generation_config.num_return_sequences = 1
     if entry.model_type == "pop2piano":
         composers = range(model.config.composer_vocab_size)
         model.generation_config.composer_to_feature_token = {f"composer{i + 1}": i for i in composers}
@@ -89,6 +98,9 @@ def _shrink(
             arguments[name] = REQUIRED[name]
         elif value is None and name in PLACEHOLDERS:
             arguments[name] = PLACEHOLDERS[name]
+        elif name == "initializer_range" and value:
+            # SAM-like towers start at 1e-10, where the image has no effect on the output.
+            arguments[name] = max(value, 0.02)
         elif TOKEN_ID.fullmatch(name):
             arguments[name] = _remap_token_ids(value, token_ids)
         elif RANDOMNESS.search(name) and type(value) in (int, float, bool):
@@ -149,7 +161,9 @@ def _smaller_image(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fit_rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    fitted = {name: _fit_rope(value) if isinstance(value, dict) else value for name, value in parameters.items()}
+    fitted: dict[str, Any] = {
+        name: _fit_rope(value) if isinstance(value, dict) else value for name, value in parameters.items()
+    }
     if 0 < (fitted.get("partial_rotary_factor") or 1) < 1:
         fitted["partial_rotary_factor"] = 0.5
     if sections := fitted.get("mrope_section"):

@@ -18,6 +18,7 @@ ONE_TILE = {"image_grid_pinpoints": [[56, 56]]}
 SMALL_CODEBOOK = {"channel_multiplier": [1, 1], "num_res_blocks": 1, "resolution": 8}
 SAM = {"output_channels": WIDTH, "window_size": 2}
 OCR_EXPERTS = {"mlp_layer_types": ["dense", "sparse"]}
+MUSICGEN = {"num_codebooks": 2, "decoder_start_token_id": 0}
 OMNI = {"vision_start_token_id": 60}
 
 # Keyed by the model type of a config or sub-config. A dict given for a sub-config holds that sub-config's overrides.
@@ -50,6 +51,15 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "n_output_layers": 1,
     },
     "dots1": {"n_routed_experts": EXPERTS, "n_shared_experts": 1},
+    "dots3_note_text": {
+        "swa_num_attention_heads": HEADS,
+        "swa_num_key_value_heads": HEADS,
+        "swa_head_dim": HEAD_WIDTH,
+        "swa_v_head_dim": HEAD_WIDTH,
+        "swa_qk_nope_head_dim": 8,
+        "swa_q_lora_rank": 8,
+        "swa_kv_lora_rank": 8,
+    },
     "emu3": {
         "vocabulary_map": {"<image>": 60, "<|extra_200|>": 61}
         | {f"<|visual token {i:06}|>": 40 + i for i in range(8)},
@@ -82,6 +92,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "hunyuan_vl_text": MROPE,
     "hy_v4_vl_text": _rope(mrope_section=[1, 1, 2]),
     "inkling_vision": {"patch_size": 4},
+    "janus_vqgan": {"channel_multiplier": [1, 1], "num_res_blocks": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "mlp_only_layers": [0], "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -92,16 +103,22 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 2 * HEADS},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "mllama_vision_model": {"vision_output_dim": 2 * WIDTH},
     "molmo2_adapter": {"vision_feature_layer": [1, 0]},
     "molmo2_vision": {"image_size": [56, 56], "num_position_embeddings": 16},
     "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "molmo3_vision": {"image_size": [56, 56], "num_position_embeddings": 16},
     "moonshine_streaming": {"num_key_value_heads": HEADS},
+    "muse_glimmer": {"out_hidden_size": 4 * WIDTH},
+    "muse_spark": {"out_hidden_size": 4 * WIDTH},
+    "musicgen_decoder": MUSICGEN,
+    "musicgen_melody_decoder": MUSICGEN,
+    "paddleocr_vl_text": MROPE,
+    "phi4_multimodal_vision": {"crop_size": 56},
     "qwen2_5_omni_text": MROPE,
     "qwen2_5_omni_thinker": OMNI,
     "qwen2_5_vl_text": MROPE,
     "qwen2_vl_text": MROPE,
-    "paddleocr_vl_text": MROPE,
     "qwen3_omni_moe_thinker": OMNI,
     "qwen4_exp_text": {
         "indexer_n_heads": HEADS,
@@ -112,11 +129,11 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     },
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {
-        "axial_pos_embds_dim": [WIDTH // 2, WIDTH // 2],
-        "axial_pos_embds": False,
+        "axial_pos_embds": False,  # They would tie training to one sequence length.
         "attn_layers": ["local", "lsh"],
         "hash_seed": 0,
     },
+    "shieldgemma2": {"mm_tokens_per_image": 4},
     "step3p5": {"sliding_window": 64},
     "t5gemma2_encoder": {"mm_tokens_per_image": 4},
     "unlimited_ocr_sam_vision_model": SAM,
@@ -130,5 +147,4 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "attention_hidden_size": None,
         "attention_head_dim": None,
     },
-    "shieldgemma2": {"mm_tokens_per_image": 4},
 }

@@ -27,7 +27,7 @@ CAPS = {
     r".*(hidden|intermediate|embed|embedding|ffn|mlp|proj|projection|output|out|input|in|mid|codevector)_(size|dim)"
     r"(_mlp|_global|_per_layer_input)?|d_model|d_ff|d_inner|dff|dim_ff|emb_dim|n_embd|feed_forward_size|lru_width"
     r"|.*_channels?|share_expert_dim|codebook_dim|.*_hidden_dimension|.*net_units|upsample_groups|latent_size"
-    r"|adapter_input_size|mm_embed_dim|output_proj_dims|dim_model_base": WIDTH,
+    r"|adapter_input_size|hidden_sizes|conv_dim|mm_embed_dim|output_proj_dims|dim_model_base": WIDTH,
     r".*max_position_embeddings|max_(en|de)coder_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
     r"position_embedding_size": 64,
     r"max_source_positions": 16,
