@@ -80,8 +80,8 @@ class SplitModelTest(unittest.TestCase):
 
     def test_removing_the_hooks_removes_the_net(self):
         remove_hook_from_module(self.split, recurse=True)
-        for module in self.split.modules():
-            self.assertTrue(inspect.ismethod(module.forward))
+        with self.assertRaisesRegex(RuntimeError, "same device"):
+            self.split(**on("cuda:0", self.inputs))
         self.assert_generates(pickle.loads(pickle.dumps(self.split.to("cpu"))))
 
     def test_saves(self):

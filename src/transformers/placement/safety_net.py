@@ -3,6 +3,7 @@ Lets a module compute with the outputs of children that sit on different devices
 
 Accelerate's hooks move a module's inputs, which does nothing for a parent's own arithmetic: a residual add, a merge of
 features, a loss. Such parents run under `AlignOperands`, which is suspended in each child that is whole on a device.
+So does a module that may read an offloaded child's weight, for the mode to load it.
 """
 
 import functools
@@ -17,6 +18,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from .hooks import device_hook, hook_device, offloads, own_tensors
+from .offloaded_reads import may_read_offloaded
 from .operands import AlignOperands
 from .repair import aim_hooks_at_weights
 
@@ -47,8 +49,8 @@ class _Suspended(_Scope):
 class _Aligned(_Scope):
     def __init__(self, module: nn.Module, name: str, needed: bool) -> None:
         super().__init__(getattr(module, name))
-        self.module, self.name, self.needed = module, name, needed
-        self.hook = vars(module).get("_hf_hook")
+        self.module, self.needed = module, needed
+        self.offloaded = module if any(map(offloads, module.modules())) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -58,19 +60,33 @@ class _Aligned(_Scope):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         with _without_alignment():
-            if self.hook is not None and vars(self.module).get("_hf_hook") is not self.hook:
-                # Dispatched again through a wrapper, as PEFT does, which the model is not told about.
-                self.hook = None
-                aim_hooks_at_weights(self.module)
-                install(self.module)
-                return getattr(self.module, self.name)(*args, **kwargs)
             checkpoint = vars(self.module).get("_gradient_checkpointing_func")
             if checkpoint is not None and not isinstance(checkpoint, _AlignedCheckpoint):
                 self.module._gradient_checkpointing_func = _AlignedCheckpoint(checkpoint)
-            with AlignOperands() as mode:
+            with AlignOperands(self.offloaded) as mode:
                 result = self.__wrapped__(*args, **kwargs)
         self.needed |= mode.was_needed
         return result
+
+
+class _AlignedModel(_Aligned):
+    """
+    Outlasts the model's hook, and sleeps while there is none. PEFT removes all hooks and then dispatches its own
+    wrapper, which the model is not told about: a new hook is the only sign.
+    """
+
+    _accelerate_added_attribute = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hook = getattr(self.module, "_hf_hook", None)
+        if hook is None:
+            return self.__wrapped__(*args, **kwargs)
+        if hasattr(hook, "_has_safety_net") or torch.compiler.is_compiling():
+            return super().__call__(*args, **kwargs)
+        with _without_alignment():
+            aim_hooks_at_weights(self.module)
+            install(self.module)
+        return self.module._old_forward(*args, **kwargs)
 
 
 class _AlignedCheckpoint(_Scope):
@@ -79,12 +95,15 @@ class _AlignedCheckpoint(_Scope):
     _accelerate_added_attribute = False
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        mode = None if torch.compiler.is_compiling() else _get_current_function_mode()
+        if not isinstance(mode, AlignOperands):
+            return self.__wrapped__(function, *args, **kwargs)
+
         def aligned(*args: Any, **kwargs: Any) -> Any:
-            with _without_alignment(), AlignOperands():
+            with _without_alignment(), mode:
                 return function(*args, **kwargs)
 
-        is_aligned = not torch.compiler.is_compiling() and isinstance(_get_current_function_mode(), AlignOperands)
-        return self.__wrapped__(aligned if is_aligned else function, *args, **kwargs)
+        return self.__wrapped__(aligned, *args, **kwargs)
 
 
 def _without_alignment() -> AbstractContextManager:
@@ -97,8 +116,8 @@ def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
         _unwrap(module)
     if os.environ.get(OFF_SWITCH, "1").strip().lower() in ("0", "false", "no", "off"):
         return
-    if not _is_whole(model):
-        _wrap(model, cut_blocks, seen=set())
+    _wrap(model, cut_blocks, seen=set())
+    model._hf_hook._has_safety_net = True
     for module in model.modules():
         if hasattr(module, "base_model_prefix"):
             for name in filter(FEATURE_METHOD.fullmatch, dir(type(module))):
@@ -115,7 +134,7 @@ def _is_whole(module: nn.Module) -> bool:
             return False
         if not offloads(part) and any(tensor.device != device for tensor in own_tensors(part)):
             return False
-    return True
+    return not any(map(may_read_offloaded, module.modules()))
 
 
 def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Module]) -> None:
@@ -124,10 +143,11 @@ def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Mod
     is_root, is_hooked = not seen, "_hf_hook" in vars(module)
     seen.add(module)
     if next(module.children(), None) is not None or next(own_tensors(module), None) is not None:
-        if not _is_whole(module):
+        if is_root or not _is_whole(module):
             # Under the hook, so that it outlasts a change of hook.
             name = "_old_forward" if is_hooked else "forward"
-            setattr(module, name, _Aligned(module, name, needed=module in cut_blocks))
+            scope = _AlignedModel if is_root else _Aligned
+            setattr(module, name, scope(module, name, needed=module in cut_blocks))
             for child in module.children():
                 _wrap(child, cut_blocks, seen)
     if is_hooked and not is_root:

@@ -1,0 +1,157 @@
+"""Checks a device map before any weight loads, and rewrites it into one that the loader and accelerate can follow."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..utils import logging
+from .blocks import ancestry, entry_for
+
+
+logger = logging.get_logger(__name__)
+
+
+class RewrittenMap(dict):
+    """The map to load with. `as_written` is the one that the user finds in `hf_device_map`."""
+
+    as_written: dict[str, Any]
+
+
+def prepare_device_map(model: nn.Module, device_map: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not device_map:
+        return device_map
+    written = {entry: parse_device(device, entry) for entry, device in device_map.items()}
+    if "disk" in written.values():  # safetensors then reads to the main device, and knows fewer spellings
+        written = {e: d if isinstance(d, int) else re.sub(r"cpu:\d+", "cpu", str(d)) for e, d in written.items()}
+    if list(written) == [""]:
+        require_devices(written)
+        return written
+
+    entries = checked_entries(model, written)
+    require_devices(entries)
+    if len(set(written.values())) == 1:
+        return {"": next(iter(written.values()))}
+    prepared = RewrittenMap(_flattened(model, "", entries))
+    prepared.as_written = written
+    if len(set(prepared.values())) == 1:
+        # Hooks are only attached for two devices, and callers of such a map count on them to move their inputs.
+        prepared.update({entry: device for entry, device in written.items() if entry not in entries})
+    return prepared
+
+
+def show_map_as_written(model: nn.Module, device_map: Mapping[str, Any]) -> None:
+    if isinstance(device_map, RewrittenMap):
+        vars(model)["hf_device_map"] = device_map.as_written
+
+
+def parse_device(device: Any, entry: str) -> Any:
+    """Keeps a spelling that torch takes, and mends case, spaces and a quoted index."""
+    if isinstance(device, torch.device):
+        return device
+    if isinstance(device, Integral) and not isinstance(device, bool) and int(device) >= 0:
+        return int(device)
+    text = re.sub(r"\s", "", str(device)).lower()
+    if isinstance(device, str):
+        if text.isdecimal():
+            return int(text)
+        try:
+            return text if text == "disk" else str(torch.device(text))
+        except RuntimeError:
+            pass
+    index = re.search(r"(?<![-\d])\d+", text)
+    nearest = f"cuda:{index[0]}" if index else _nearest(text, ["cpu", "disk", "cuda"])
+    raise ValueError(
+        f"The device map entry {entry!r} has {device!r}, which is not a device. Did you mean {nearest!r}?"
+    )
+
+
+def require_devices(device_map: Mapping[str, Any]) -> None:
+    for device, entry in {device: entry for entry, device in device_map.items() if device != "disk"}.items():
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            count = torch.accelerator.device_count()
+            present = (
+                f"{count} accelerators. Did you mean {count - 1}?" if count else "no accelerator. Did you mean 'cpu'?"
+            )
+            raise ValueError(
+                f"The device map entry {entry!r} has the device {device!r}, but this machine has {present}"
+            ) from error
+
+
+def checked_entries(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that name a part of `model`, with those added or moved that its weights need."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    names = [*dict(model.named_modules(remove_duplicate=False)), *parameters, *buffers]
+    known = set(names)
+    entries = {entry: device for entry, device in device_map.items() if entry in known}
+    unknown = [entry for entry in device_map if entry not in known]
+
+    _place_tied_weights(model, entries)
+    exempt = tuple(getattr(model, "_no_placement_params", None) or ())
+    homeless = [name for name in parameters if entry_for(name, entries) is None and not name.endswith(exempt)]
+    if homeless:
+        covered = {ancestor for entry in entries for ancestor in ancestry(entry)} | {""}
+        gaps = dict.fromkeys([part for part in ancestry(name) if part not in covered][-1] for name in homeless)
+        hint = _misspellings(unknown, names) if unknown else 'Add them, or a default such as `"": 0`.'
+        raise ValueError(f"The device map gives no place to {_listed(map(repr, gaps))}. {hint}")
+    if unknown:
+        logger.warning(f"Some entries of the device map are ignored. {_misspellings(unknown, names)}")
+
+    # Nobody thinks of buffers, not even "auto". A saved one goes with the weights nearest to it.
+    for name in buffers.keys() & model.state_dict().keys():
+        if entry_for(name, entries) is None:
+            siblings = (entry for parent in ancestry(name) for entry in entries if parent in ancestry(entry))
+            entries[name] = entries[next(siblings)]
+    return entries
+
+
+def _place_tied_weights(model: nn.Module, entries: dict[str, Any]) -> None:
+    """Tied weights are one tensor. A side that has no place, or is on disk alone, joins a side that is in memory."""
+    groups: dict[str, list[str]] = {}
+    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+        groups.setdefault(source, [source]).append(target)
+    for group in groups.values():
+        places = {name: entries[entry] for name in group if (entry := entry_for(name, entries)) is not None}
+        if places:
+            home = min(places.values(), key=lambda device: (device == "disk", device == "cpu"))
+            for name in group:
+                if name not in places or (places[name] == "disk" and home != "disk"):
+                    owner = name.rpartition(".")[0]
+                    is_leaf = next(model.get_submodule(owner).children(), None) is None
+                    entries[owner if is_leaf and name not in entries else name] = home
+
+
+def _flattened(module: Any, name: str, entries: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """No entry inside another: accelerate would first move all of the outer one to its device."""
+    prefix = f"{name}." if name else ""
+    if not any(entry != name and entry.startswith(prefix) for entry in entries):
+        if (entry := entry_for(name, entries)) is not None:
+            # Only a module's hook can fetch a weight from disk.
+            yield name, "cpu" if isinstance(module, torch.Tensor) and entries[entry] == "disk" else entries[entry]
+        return
+    for part_name, part in (module._parameters | module._buffers | module._modules).items():
+        if part is not None:
+            yield from _flattened(part, prefix + part_name, entries)
+
+
+def _misspellings(entries: list[str], names: list[str]) -> str:
+    return _listed(
+        (f"{entry!r} is not in the model: did you mean {_nearest(str(entry), names)!r}?" for entry in entries), " "
+    )
+
+
+def _nearest(text: str, options: list[str]) -> str:
+    return difflib.get_close_matches(text, options, n=1, cutoff=0)[0]
+
+
+def _listed(items: Iterable[str], separator: str = ", ", most: int = 5) -> str:
+    shown = list(islice(items, most + 1))
+    return separator.join(shown[:most] + ["(and more)"] * (len(shown) > most))

@@ -1,0 +1,70 @@
+"""The placements of the sweep, as arguments of `from_pretrained`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+
+GPUS = 4
+
+
+def _entries(model: Any, name: str, module: nn.Module, cut_blocks: bool, in_block: bool = False) -> Iterator[str]:
+    is_block = bool(name) and type(module).__name__ in model._no_split_modules
+    if in_block or not module._modules or (is_block and not cut_blocks):
+        yield name
+        return
+    prefix = f"{name}." if name else ""
+    yield from (prefix + own for own, tensor in (module._parameters | module._buffers).items() if tensor is not None)
+    for child_name, child in module._modules.items():
+        if child is not None:
+            yield from _entries(model, prefix + child_name, child, cut_blocks, in_block=is_block)
+
+
+def _round_robin(model: Any, cut_blocks: bool) -> dict[str, Any]:
+    entries = _entries(model, "", model, cut_blocks)
+    return {"device_map": {entry: index % GPUS for index, entry in enumerate(entries)}}
+
+
+def _memory(model: Any, shares: list[float]) -> dict[Any, int]:
+    """Each GPU gets a share of the model, and the first also the room that "auto" keeps for the largest part."""
+    sizes = {name: weight.nbytes for name, weight in [*model.named_parameters(), *model.named_buffers()]}
+    parts = _entries(model, "", model, cut_blocks=False)
+    largest = max(sum(size for name, size in sizes.items() if f"{name}.".startswith(f"{part}.")) for part in parts)
+    return {gpu: int(share * sum(sizes.values())) + largest * (gpu == 0) for gpu, share in enumerate(shares)}
+
+
+def _auto_with_offload(model: Any) -> dict[str, Any]:
+    """The least memory that gets any of the model onto a GPU."""
+    from transformers.integrations.accelerate import infer_auto_device_map
+
+    for share in (0.1, 0.2, 0.3, 0.45, 0.7, 1.0):
+        memory = _memory(model, [share, share / 2]) | {"cpu": 2**30}
+        if set(infer_auto_device_map(model, dict(memory), model._no_split_modules).values()) != {"cpu"}:
+            break
+    return {"device_map": "auto", "max_memory": memory}
+
+
+def _all_offloaded(model: Any) -> dict[str, Any]:
+    """Accelerate only offloads if some entry is on a GPU, so the smallest with weights is."""
+    entries = list(_entries(model, "", model, cut_blocks=False))
+    smallest = min(model.named_parameters(), key=lambda weight: weight[1].numel())[0]
+    return {"device_map": {entry: 0 if f"{smallest}.".startswith(f"{entry}.") else "cpu" for entry in entries}}
+
+
+PLACEMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "auto": lambda model: {"device_map": "auto", "max_memory": _memory(model, [0.2, 0.3, 0.3, 2.0])},
+    "offload": _auto_with_offload,
+    "all-offloaded": _all_offloaded,
+    "cuts": lambda model: _round_robin(model, cut_blocks=False),
+    "blocks": lambda model: _round_robin(model, cut_blocks=True),
+    "cpu-inputs": lambda model: {"device_map": {"": 1}},
+}
+TITLES = {
+    "auto": '`device_map="auto"` over up to 4 GPUs',
+    "offload": "The same over 2 GPUs, with CPU offload",
+    "all-offloaded": "All but one part offloaded to the CPU",
+    "cuts": "Every cut that `_no_split_modules` allows",
+    "blocks": "Blocks cut between their children",
+    "cpu-inputs": "One GPU, inputs on the CPU",
+}
