@@ -7,7 +7,7 @@ PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses au
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
-.PHONY: help demo test quality tree patches install stock clean
+.PHONY: help demo test quality sweep tree patches install stock clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -19,11 +19,15 @@ test: install stock ## Test the built wheel, on four simulated GPUs
 	$(PYTEST) --simulated-gpus 4 -m "not large_model"
 	$(PYTEST) -m native
 
-quality: $(VENV)/.tools ## Run ruff and mypy, and check that series, patches/ and tree/ agree
+sweep: install ## Compare all architectures under each placement with one device; MODELS="llama t5" for some
+	PYTHONPATH=utils $(BIN)/python -m sweep $(MODELS)
+
+quality: install ## Run ruff and mypy; check the no-split lists, and that series, patches/ and tree/ agree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(PATCHSET) check
+	USE_HUB_KERNELS=0 $(BIN)/python utils/check_no_split_modules.py
 
 tree: $(VENV)/.tools ## Make tree/, upstream with one commit per patch, to edit in
 	$(PATCHSET) tree

@@ -1,8 +1,8 @@
 """`make quality` checks every model. These check the checker, and the kinds of fault that it found."""
 
 import pytest
-
 from check_no_split_modules import problems
+
 from sweep.entries import entries
 from sweep.tiny_configs import tiny_model as sweep_model
 

@@ -91,6 +91,11 @@ def install(count: int, memory: int = 16 * 2**30) -> None:
     # A mode is per thread, and is off during `backward()`, where checkpointed code runs again.
     threading.Thread._bootstrap_inner = _simulated(threading.Thread._bootstrap_inner)  # type: ignore[attr-defined]
     checkpoint = torch.utils.checkpoint.checkpoint
+    # It compares saved tensors with recomputed ones, and would see one's mark and not the other's.
+    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {
+        "shape": x.shape,
+        "dtype": x.dtype,
+    }
     torch.utils.checkpoint.checkpoint = lambda func, *args, **kwargs: checkpoint(_simulated(func), *args, **kwargs)
 
 

@@ -1,5 +1,6 @@
 """What the sweep does with each model. Each check returns tensors that must equal those of one device."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -14,31 +15,37 @@ NEW_TOKENS = 3
 Inputs = dict[str, Any]
 
 
-def _generate(model: Any, inputs: Inputs, **options: Any) -> Any:
-    torch.manual_seed(0)
-    output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
-    return getattr(output, "sequences", output)
-
-
-def generate(model: Any, inputs: Inputs, _: Any) -> Any:
-    """With the last logits, since a tiny model's tokens alone often survive a wrong layer."""
+def generate(model: Any, inputs: Inputs, _: Any, **options: Any) -> Any:
+    """The tokens and the last scores, since a tiny model's tokens alone often survive a wrong layer."""
     last_scores = []
 
     def note(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         last_scores[:] = [scores]
         return scores
 
-    return [_generate(model, inputs, logits_processor=LogitsProcessorList([note])), *last_scores]
+    torch.manual_seed(0)
+    options |= {"max_new_tokens": NEW_TOKENS, "do_sample": False, "logits_processor": LogitsProcessorList([note])}
+    output = model.generate(**inputs, **options)
+    return [getattr(output, "sequences", output), *last_scores]
 
 
 def beams(model: Any, inputs: Inputs, _: Any) -> Any:
-    return _generate(model, inputs, num_beams=2)
+    return generate(model, inputs, None, num_beams=2)
 
 
-def draft(model: Any, inputs: Inputs, cpu_copy: Any) -> Any:
+def poor_draft(model: Any) -> Any:
+    """It is mostly wrong, so the target has to take tokens back."""
+    draft = copy.deepcopy(model)
+    for weight in draft.parameters():
+        weight.data = weight.data.flip(0) if weight.ndim == 2 else weight.data
+    return draft
+
+
+def draft(model: Any, inputs: Inputs, cpu_draft: Any) -> Any:
     """The reference has no draft, but must be able to take one."""
-    drafted = _generate(model, inputs, assistant_model=cpu_copy, num_assistant_tokens=1)
-    return drafted if model.device.type != "cpu" else _generate(model, inputs)
+    options = {"assistant_model": cpu_draft, "num_assistant_tokens": 2, "assistant_confidence_threshold": 0}
+    drafted = generate(model, inputs, None, **options)
+    return drafted if model.device.type != "cpu" else generate(model, inputs, None)
 
 
 def loss(model: Any, inputs: Inputs, _: Any) -> Any:
@@ -68,9 +75,12 @@ def checkpointing(model: Any, inputs: Inputs, _: Any) -> Any:
 CHECKS: dict[str, Callable[[Any, Inputs, Any], Any]] = {
     check.__name__: check for check in (generate, beams, draft, loss, backward, checkpointing)
 }
+FORWARD_CHECKS = {"loss", "backward", "checkpointing"}
+# By model type: checks that simulated GPUs cannot run.
+NOT_SIMULATED = {"reformer": {"backward": "its own backward calls its layers, and the simulator is off there"}}
 OUT_OF_SCOPE = {
     # A bare `forward()` on a model with no map keeps PyTorch's rule.
-    "cpu-inputs": {"loss", "backward", "checkpointing"},
+    "cpu-inputs": FORWARD_CHECKS,
     # Accelerate's offload is for inference: it drops a weight, and so its gradient, after each use.
     "offload": {"backward", "checkpointing"},
     "all-offloaded": {"backward", "checkpointing"},

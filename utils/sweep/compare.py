@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from .checks import CHECKS, OUT_OF_SCOPE
+from .checks import CHECKS, FORWARD_CHECKS, NOT_SIMULATED, OUT_OF_SCOPE, poor_draft
 from .entries import Entry
 from .inputs import generation_inputs
-from .placements import PLACEMENTS
+from .placements import INPUT_DEVICES, PLACEMENTS
 from .tiny_configs import tiny_model
 
 
@@ -22,7 +23,7 @@ class Result:
     entry: str
     # Why the model could not be built, or could not generate on one device.
     unbuilt: str | None = None
-    # The checks that fail on one device too, with the reason.
+    # The checks that fail on one device too, or cannot be simulated, with the reason.
     unsupported: dict[str, str] = field(default_factory=dict)
     # By placement and check: None, or the fault and its site.
     faults: dict[str, dict[str, str | None]] = field(default_factory=dict)
@@ -44,25 +45,25 @@ def attempt(action: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
 
 
 def compare(entry: Entry, placements: list[str], checks: list[str]) -> Result:
-    result = Result(entry.name)
+    result = Result(entry.name, unsupported=dict(NOT_SIMULATED.get(entry.model_type, {})))
     with tempfile.TemporaryDirectory() as folder:
         built, result.unbuilt = attempt(_build, entry, folder)
         if result.unbuilt:
             return result
         reference, inputs = built
-        cpu_copy, expected = copy.deepcopy(reference), {}
+        cpu_draft, expected = poor_draft(reference), {}
         for check in dict.fromkeys(["generate", *checks]):
-            expected[check], reason = attempt(CHECKS[check], reference, inputs, cpu_copy)
+            expected[check], reason = attempt(_run, check, reference, inputs, cpu_draft)
             if reason:
                 result.unsupported[check] = reason
         result.unbuilt = result.unsupported.get("generate")
 
         for placement in placements if not result.unbuilt else []:
             options = PLACEMENTS[placement](reference)
-            model, load_fault = attempt(type(reference).from_pretrained, folder, **options)
-            device = "cpu" if placement == "cpu-inputs" else "cuda:0"
+            model, load_fault = attempt(_load, reference, folder, **options)
+            device = INPUT_DEVICES.get(placement, "cuda:0")
             result.faults[placement] = {
-                check: load_fault or attempt(_check, check, model, inputs, device, cpu_copy, expected[check])[1]
+                check: load_fault or attempt(_check, check, model, inputs, device, cpu_draft, expected[check])[1]
                 for check in checks
                 if check not in result.unsupported and check not in OUT_OF_SCOPE.get(placement, ())
             }
@@ -72,12 +73,26 @@ def compare(entry: Entry, placements: list[str], checks: list[str]) -> Result:
 def _build(entry: Entry, folder: str) -> tuple[Any, dict[str, Any]]:
     model = tiny_model(entry)
     model.save_pretrained(folder)
-    return type(model).from_pretrained(folder), generation_inputs(model)
+    return _load(model, folder), generation_inputs(model)
 
 
-def _check(check: str, model: Any, inputs: dict[str, Any], device: str, cpu_copy: Any, expected: Any) -> None:
+def _load(original: Any, folder: str, **options: Any) -> Any:
+    model = type(original).from_pretrained(folder, **options)
+    model.generation_config = copy.deepcopy(original.generation_config)
+    return model
+
+
+def _run(check: str, model: Any, inputs: dict[str, Any], cpu_draft: Any) -> Any:
+    # A few models write the arguments of a call into their generation config.
+    with mock.patch.object(model, "generation_config", copy.deepcopy(model.generation_config)):
+        return CHECKS[check](model, inputs, cpu_draft)
+
+
+def _check(check: str, model: Any, inputs: dict[str, Any], device: str, cpu_draft: Any, expected: Any) -> None:
+    if check in FORWARD_CHECKS and not hasattr(model, "hf_device_map"):  # "auto" found one GPU enough
+        device = model.device
     moved = {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-    actual = CHECKS[check](model, moved, cpu_copy)
+    actual = _run(check, model, moved, cpu_draft)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, check_device=False, equal_nan=True)
-    if check in ("beams", "draft") and isinstance(actual, torch.Tensor) and actual.device != torch.device(device):
-        raise AssertionError(f"the tokens are on {actual.device}, and the inputs on {device}")
+    if check not in FORWARD_CHECKS and isinstance(tokens := actual[0], torch.Tensor) and str(tokens.device) != device:
+        raise AssertionError(f"the tokens are on {tokens.device}, and the inputs on {device}")

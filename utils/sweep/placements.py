@@ -34,13 +34,13 @@ def _memory(model: Any, shares: list[float]) -> dict[Any, int]:
     return {gpu: int(share * sum(sizes.values())) + largest * (gpu == 0) for gpu, share in enumerate(shares)}
 
 
-def _auto_with_offload(model: Any) -> dict[str, Any]:
-    """The least memory that gets any of the model onto a GPU."""
+def _auto(model: Any, shares: list[float], last_resort: dict[Any, int]) -> dict[str, Any]:
+    """The least memory under which the model is not simply all in one place."""
     from transformers.integrations.accelerate import infer_auto_device_map
 
-    for share in (0.1, 0.2, 0.3, 0.45, 0.7, 1.0):
-        memory = _memory(model, [share, share / 2]) | {"cpu": 2**30}
-        if set(infer_auto_device_map(model, dict(memory), model._no_split_modules).values()) != {"cpu"}:
+    for scale in (1, 1.5, 2, 3, 4.5, 7):
+        memory = _memory(model, [scale * share for share in shares]) | last_resort
+        if len(set(infer_auto_device_map(model, dict(memory), model._no_split_modules).values())) > 1:
             break
     return {"device_map": "auto", "max_memory": memory}
 
@@ -53,13 +53,15 @@ def _all_offloaded(model: Any) -> dict[str, Any]:
 
 
 PLACEMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "auto": lambda model: {"device_map": "auto", "max_memory": _memory(model, [0.2, 0.3, 0.3, 2.0])},
-    "offload": _auto_with_offload,
+    "auto": lambda model: _auto(model, [0.15, 0.3, 0.3], last_resort={3: 2**30}),
+    "offload": lambda model: _auto(model, [0.1, 0.05], last_resort={"cpu": 2**30}),
     "all-offloaded": _all_offloaded,
     "cuts": lambda model: _round_robin(model, cut_blocks=False),
     "blocks": lambda model: _round_robin(model, cut_blocks=True),
     "cpu-inputs": lambda model: {"device_map": {"": 1}},
 }
+# Where the inputs are, if not on GPU 0.
+INPUT_DEVICES = {"all-offloaded": "cpu", "cuts": "cuda:2", "blocks": "cpu", "cpu-inputs": "cpu"}
 TITLES = {
     "auto": '`device_map="auto"` over up to 4 GPUs',
     "offload": "The same over 2 GPUs, with CPU offload",

@@ -29,7 +29,9 @@ def report(results: list[Result], placements: list[str], checks: list[str]) -> s
     sections = {
         "Faults": [f"{fault} [{', '.join(cells)}]" for fault, cells in faults.items()],
         "Not built": [f"{result.entry}: {result.unbuilt}" for result in results if result.unbuilt],
-        "Fail on one device too": [f"{r.entry} {check}: {why}" for r in built for check, why in r.unsupported.items()],
+        "Not compared, mostly as they fail on one device too": [
+            f"{r.entry} {check}: {why}" for r in built for check, why in r.unsupported.items()
+        ],
         "Text only": [f"{r.entry}: {why}" for r in built if (why := TEXT_ONLY.get(r.entry.partition("/")[2]))],
     }
     for title, items in sections.items():

@@ -31,10 +31,12 @@ def move_inputs(module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
     device = next(module.parameters()).device
     if device.type == "meta":  # offloaded: its hooks move the inputs, and send the outputs back
         return inputs
-    return {
-        name: move_to_device(value, device) if _is_elsewhere(value, device) else value
-        for name, value in inputs.items()
-    }
+    return {name: moved(value, device) for name, value in inputs.items()}
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """`value` itself, unless a tensor in it has to move."""
+    return move_to_device(value, device) if _is_elsewhere(value, device) else value
 
 
 def move_encoder_inputs(model: nn.Module, encoder: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:

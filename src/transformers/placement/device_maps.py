@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..utils import logging
 from .blocks import ancestry, entry_for
@@ -33,15 +34,15 @@ def prepare_device_map(model: nn.Module, device_map: Mapping[str, Any]) -> Mappi
         require_devices(written)
         return written
 
-    entries = checked_entries(model, written)
+    entries, unknown = checked_entries(model, written)
     require_devices(entries)
     if len(set(written.values())) == 1:
         return {"": next(iter(written.values()))}
     prepared = RewrittenMap(_flattened(model, "", entries))
     prepared.as_written = written
     if len(set(prepared.values())) == 1:
-        # Hooks are only attached for two devices, and callers of such a map count on them to move their inputs.
-        prepared.update({entry: device for entry, device in written.items() if entry not in entries})
+        # On stock, an unknown entry with a second device is enough to get the hooks, which move the inputs.
+        prepared.update({entry: written[entry] for entry in unknown})
     return prepared
 
 
@@ -85,8 +86,8 @@ def require_devices(device_map: Mapping[str, Any]) -> None:
             ) from error
 
 
-def checked_entries(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that name a part of `model`, with those added or moved that its weights need."""
+def checked_entries(model: nn.Module, device_map: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The entries that name a part of `model`, with those added or moved that its weights need; and the others."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     buffers = dict(model.named_buffers(remove_duplicate=False))
     names = [*dict(model.named_modules(remove_duplicate=False)), *parameters, *buffers]
@@ -105,12 +106,16 @@ def checked_entries(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str
     if unknown:
         logger.warning(f"Some entries of the device map are ignored. {_misspellings(unknown, names)}")
 
+    # A parametrized weight, such as a normalized one, is computed from its parts while the model still loads.
+    for name, module in model.named_modules():
+        if is_parametrized(module) and (inner := [entry for entry in entries if entry.startswith(f"{name}.")]):
+            entries[name] = [entries.pop(entry) for entry in inner][0]
     # Nobody thinks of buffers, not even "auto". A saved one goes with the weights nearest to it.
     for name in buffers.keys() & model.state_dict().keys():
         if entry_for(name, entries) is None:
             siblings = (entry for parent in ancestry(name) for entry in entries if parent in ancestry(entry))
             entries[name] = entries[next(siblings)]
-    return entries
+    return entries, unknown
 
 
 def _place_tied_weights(model: nn.Module, entries: dict[str, Any]) -> None:

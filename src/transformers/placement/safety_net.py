@@ -50,7 +50,7 @@ class _Aligned(_Scope):
     def __init__(self, module: nn.Module, name: str, needed: bool) -> None:
         super().__init__(getattr(module, name))
         self.module, self.needed = module, needed
-        self.offloaded = module if any(map(offloads, module.modules())) else None
+        self.offloaded = _if_offloaded(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -110,6 +110,17 @@ def _without_alignment() -> AbstractContextManager:
     return _pop_mode_temporarily() if isinstance(_get_current_function_mode(), AlignOperands) else nullcontext()
 
 
+def covering(model: nn.Module) -> AbstractContextManager:
+    """The net, if `model` has one, for code that computes with its parts outside any forward."""
+    if not hasattr(getattr(model, "_hf_hook", None), "_has_safety_net"):
+        return nullcontext()
+    return AlignOperands(_if_offloaded(model))
+
+
+def _if_offloaded(module: nn.Module) -> nn.Module | None:
+    return module if any(map(offloads, module.modules())) else None
+
+
 def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
     """Fits the net to the hooks that `model` has now, in place of any earlier one."""
     for module in model.modules():
@@ -130,6 +141,9 @@ def _is_whole(module: nn.Module) -> bool:
         return False
     device = hook_device(hook)
     for part in module.modules():
+        # Set by a module that gets tensors which no hook can move, or a device as an argument.
+        if getattr(part, "_mixes_devices", False):
+            return False
         if (part_hook := device_hook(part)) is not None and hook_device(part_hook) != device:
             return False
         if not offloads(part) and any(tensor.device != device for tensor in own_tensors(part)):
@@ -142,14 +156,14 @@ def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Mod
         return
     is_root, is_hooked = not seen, "_hf_hook" in vars(module)
     seen.add(module)
-    if next(module.children(), None) is not None or next(own_tensors(module), None) is not None:
-        if is_root or not _is_whole(module):
-            # Under the hook, so that it outlasts a change of hook.
-            name = "_old_forward" if is_hooked else "forward"
-            scope = _AlignedModel if is_root else _Aligned
-            setattr(module, name, scope(module, name, needed=module in cut_blocks))
-            for child in module.children():
-                _wrap(child, cut_blocks, seen)
+    has_parts = module._modules or module._parameters or module._buffers or hasattr(module, "_mixes_devices")
+    if is_root or (has_parts and not _is_whole(module)):
+        # Under the hook, so that it outlasts a change of hook.
+        name = "_old_forward" if is_hooked else "forward"
+        scope = _AlignedModel if is_root else _Aligned
+        setattr(module, name, scope(module, name, needed=module in cut_blocks))
+        for child in module.children():
+            _wrap(child, cut_blocks, seen)
     if is_hooked and not is_root:
         module.forward = _Suspended(module.forward)
 

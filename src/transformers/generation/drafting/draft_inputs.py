@@ -24,8 +24,7 @@ def prompt_inputs(
     elif target_has_encoder and "encoder_outputs" in accepted:
         kwargs["encoder_outputs"] = _shared_encoding(draft, model_kwargs)
     elif not target_has_encoder:
-        tensors = {name for name, value in model_kwargs.items() if isinstance(value, torch.Tensor)} - {"input_ids"}
-        kwargs = {name: _for(draft, model_kwargs[name]) for name in accepted if name in tensors}
+        kwargs = _tensors_for(draft, model_kwargs, accepted.keys() - {"input_ids"})
         embeds = kwargs.pop("inputs_embeds", None)
         # Another model's embeddings mean little to the draft, so ids are better where they cover the prompt.
         if embeds is not None and embeds.shape[1] != input_ids.shape[1] and embeds.shape[-1] == _width(draft):
@@ -81,7 +80,8 @@ def _input_geometry(config: Any) -> tuple:
 def _encoder_inputs(
     draft: Any, inputs_tensor: torch.Tensor | None, model_kwargs: dict[str, Any], config: GenerationConfig
 ) -> dict[str, Any]:
-    kwargs = {"attention_mask": _for(draft, model_kwargs.get("attention_mask"))}
+    accepted = inspect.signature(draft.forward).parameters.keys() - {"input_ids", "inputs_embeds"}
+    kwargs = _tensors_for(draft, model_kwargs, {name for name in accepted if not name.startswith("decoder_")})
     embeds = model_kwargs.get("inputs_embeds")
     is_foreign = embeds is not None and embeds.shape[-1] != _width(draft)
     # Given only `encoder_outputs`, `generate()` makes up ids of -100.
@@ -105,6 +105,10 @@ def _shared_encoding(draft: Any, model_kwargs: dict[str, Any]) -> BaseModelOutpu
 
 def _width(draft: Any) -> int:
     return draft.get_input_embeddings().weight.shape[-1]
+
+
+def _tensors_for(draft: Any, kwargs: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: _for(draft, kwargs[name]) for name in kwargs if name in names and torch.is_tensor(kwargs[name])}
 
 
 def _for(draft: Any, value: Any) -> Any:

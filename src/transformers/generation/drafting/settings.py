@@ -13,6 +13,10 @@ SETTINGS = (
     "assistant_lookbehind",
     "target_lookbehind",
 )
+# These return no cache, or cannot continue theirs by several tokens at once.
+WITHOUT_BLOCK_STEPS = ("blt", "openai-gpt", "prophetnet", "recurrent_gemma", "xlm")
+# These can take back only their latest pass, which is enough for a draft and not for a target.
+WITHOUT_STATE_HISTORY = ("zamba", "zaya")
 # Embeddings are padded for speed, by a few rows.
 MAX_PADDING_ROWS, MAX_PADDING_SHARE = 1024, 0.25
 
@@ -57,10 +61,12 @@ def validate_drafting(model: Any, generation_config: GenerationConfig, assistant
     """Refuses, before any forward, the calls that cannot give the result of plain decoding."""
     if generation_config.use_cache is False:
         raise ValueError("Assisted decoding requires a cache, so it cannot be used with `use_cache=False`.")
-    for side in (model, assistant_model):
-        if hasattr(side, "_supports_default_dynamic_cache") and not side._supports_default_dynamic_cache():
+    for side in [model, assistant_model] if hasattr(assistant_model, "generate") else [model]:
+        unfit = WITHOUT_BLOCK_STEPS + WITHOUT_STATE_HISTORY * (side is model)
+        if side.config.model_type in unfit or not side._supports_default_dynamic_cache():
             raise ValueError(
-                f"Assisted decoding requires a cache that can be cropped, and {type(side).__name__}'s cannot."
+                "Assisted decoding requires a cache that can take several tokens and be cropped again, and "
+                f"{type(side).__name__} has none."
             )
     count = draft_config(generation_config, assistant_model).num_assistant_tokens
     if isinstance(count, str) or count < 0:

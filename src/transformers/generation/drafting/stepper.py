@@ -63,6 +63,8 @@ class Stepper:
             or self.kwargs.get("mm_encoder_outputs")
             or generation_config.prefill_chunk_size
             or self._grows_own_inputs
+            # Such a model puts this in place of the `logits_to_keep` that the prefill passes on.
+            or hasattr(model.config, "num_logits_to_keep")
         )
 
     @property
@@ -82,6 +84,8 @@ class Stepper:
             inputs = self.model.prepare_inputs_for_generation(
                 self.ids, next_sequence_length=length - self.seen, **kwargs
             )
+            if "logits_to_keep" in inputs:
+                inputs["logits_to_keep"] = keep
             outputs = self.call(**move_inputs(self.model, inputs), return_dict=True)
         else:
             config = copy.copy(self.config)

@@ -1,0 +1,36 @@
+"""A sample of the sweep, with a model for each kind of fault. `make sweep` runs all."""
+
+import pytest
+import torch
+
+from sweep.checks import CHECKS
+from sweep.compare import compare
+from sweep.entries import entries
+from sweep.placements import GPUS, PLACEMENTS
+
+
+SAMPLE = {
+    "embeddings added across GPUs": ["seq2seq/marian", "causal/gpt_neo", "speech/whisper", "image-text/idefics3"],
+    "projectors and side tensors": ["image-text/gemma3", "image-text/qwen3_vl"],
+    "offloaded weights read directly": ["causal/jetmoe", "causal/dbrx", "image-text/llama4"],
+    "labels left on another GPU": ["seq2seq/encoder-decoder"],
+    "a parametrized weight": ["speech/speecht5"],
+    "buffers left out, and a tied bias": ["causal/electra"],
+    "a generate of the model's own": ["image-text/blip", "image-text/florence2"],
+    "tensors that no hook moves": ["causal/prophetnet", "image-text/molmo3"],
+    "an activation shared by the process": ["causal/xlm"],
+    "recurrent states": ["causal/falcon_h1"],
+}
+
+
+@pytest.mark.parametrize("name", [name for names in SAMPLE.values() for name in names])
+def test_sample(name):
+    if torch.cuda.device_count() < GPUS:
+        pytest.skip(f"needs {GPUS} GPUs")
+    (entry,) = (entry for entry in entries() if entry.name == name)
+
+    result = compare(entry, list(PLACEMENTS), list(CHECKS))
+
+    assert result.unbuilt is None
+    assert "loss" not in result.unsupported
+    assert {(place, fault) for place, faults in result.faults.items() for fault in faults.values() if fault} == set()
