@@ -7,7 +7,7 @@ PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses au
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
-.PHONY: help demo test quality sweep tree patches install stock clean
+.PHONY: help demo test quality sweep bench tree patches install stock clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -21,6 +21,10 @@ test: install stock ## Test the built wheel, on four simulated GPUs
 
 sweep: install ## Compare all architectures under each placement with one device; MODELS="llama t5" for some
 	PYTHONPATH=utils $(BIN)/python -m sweep $(MODELS)
+
+bench: install stock ## Benchmark drafts against stock and a bare loop, then the safety net; OPTIONS=--help
+	PYTHONPATH=utils $(BIN)/python benchmarks/drafts.py $(OPTIONS)
+	$(if $(OPTIONS),,$(BIN)/python benchmarks/safety_net.py)
 
 quality: install ## Run ruff and mypy; check the no-split lists, and that series, patches/ and tree/ agree
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ GREEDY = {
     "sequence_bias": lambda: {"sequence_bias": [[[9], 4.0], [[9, 9], -9.0]]},
     "forced_tokens": lambda: {"forced_bos_token_id": 5, "forced_eos_token_id": 6},
     "clean_scores": lambda: {"remove_invalid_values": True, "renormalize_logits": True},
-    "length_decay": lambda: {"exponential_decay_length_penalty": (1, 2.0)},
+    "length_decay": lambda: {"exponential_decay_length_penalty": (1, 2.0), "eos_token_id": 2},
     "suppress": lambda: {"suppress_tokens": EVEN_TOKENS, "begin_suppress_tokens": list(range(3, 40, 2))},
     "allowed_tokens": lambda: {"prefix_allowed_tokens_fn": lambda _, ids: [10 + len(ids) % 20, 30 + len(ids) % 20]},
     "guidance": lambda: {"guidance_scale": 1.5, "negative_prompt_ids": torch.tensor([[9, 10, 11]])},

@@ -43,7 +43,7 @@ def model(architecture, placement, noise=0.0):
 
 @require_torch_multi_gpu
 class GreedyPropertyTest(unittest.TestCase):
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(
         architecture=st.sampled_from(["llama", "sliding", "gpt2", "t5"]),
         names=st.sets(st.sampled_from(COMBINABLE), max_size=3),
@@ -54,19 +54,25 @@ class GreedyPropertyTest(unittest.TestCase):
         drafting=st.fixed_dictionaries(
             {
                 "num_assistant_tokens": st.integers(1, 7),
-                "num_assistant_tokens_schedule": st.sampled_from(["constant", "heuristic_transient"]),
+                "num_assistant_tokens_schedule": st.sampled_from(["constant", "heuristic_transient", "measured"]),
+                "assistant_overlap": st.booleans(),
                 "assistant_confidence_threshold": st.sampled_from([0, 0.3]),
             }
         ),
         new_tokens=st.integers(1, 12),
+        rows=st.sampled_from([1, 1, 3]),
+        records_scores=st.booleans(),
     )
-    def test_equals_plain_decoding(self, architecture, names, target, draft, device, noise, drafting, new_tokens):
-        names = sorted(names - ({"guidance"} if architecture == "t5" else set()))
-        plain, drafted = ({"max_new_tokens": new_tokens, **ALL_OUTPUTS} for _ in range(2))
+    def test_equals_plain_decoding(
+        self, architecture, names, target, draft, device, noise, drafting, new_tokens, rows, records_scores
+    ):
+        names = sorted(names - ({"guidance"} if architecture == "t5" or rows > 1 else set()))
+        outputs = ALL_OUTPUTS if records_scores else {"return_dict_in_generate": True}
+        plain, drafted = ({"max_new_tokens": new_tokens, **outputs} for _ in range(2))
         for name in names:
             plain |= GREEDY[name]()
             drafted |= GREEDY[name]()
-        inputs = on(device, tiny_inputs(model(architecture, "cpu")))
+        inputs = on(device, tiny_inputs(model(architecture, "cpu"), rows))
 
         output = generate(
             model(architecture, target),
@@ -122,7 +128,15 @@ class DistributionTest(unittest.TestCase):
         scale = counts.total() / sum(expected.values())
         return chisquare([counts[tokens] for tokens in expected], [scale * p for p in expected.values()]).pvalue
 
-    @parameterized.expand([("block", {}), ("stepwise", {"logits_processor": [PassThrough()]})])
+    @parameterized.expand(
+        [
+            ("one_row", {}),
+            ("overlap", {"assistant_overlap": True}),
+            ("ragged_rows", {"num_return_sequences": 100}),
+            ("rows_together", {"num_return_sequences": 100, "logits_processor": [PassThrough()]}),
+            ("rows_in_overlap", {"num_return_sequences": 3, "assistant_overlap": True}),
+        ]
+    )
     def test_a_draft_keeps_the_distribution(self, _, options):
         self.assertGreater(self.p_value(assistant_model=self.draft, **options), 0.01)
 

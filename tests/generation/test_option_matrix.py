@@ -41,6 +41,7 @@ EXCUSED = {
     "needs another model; see ArchitectureMatrixTest": "decoder_start_token_id",
     "needs another draft; see test_candidate_generator.py": "use_mtp speculation_type",
     "needs another draft; see OtherTokenizerTest": "assistant_lookbehind target_lookbehind",
+    "see test_assisted_overlap.py, which runs every option": "assistant_overlap",
     "Whisper's own; see its tests": "WhisperTimeStampLogitsProcessor",
     "built only by an audio model's own loop": (
         "AlternatingCodebooksLogitsProcessor ClassifierFreeGuidanceLogitsProcessor"

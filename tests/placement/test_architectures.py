@@ -19,7 +19,7 @@ SAMPLE = {
     "a generate of the model's own": ["image-text/blip", "image-text/florence2"],
     "tensors that no hook moves": ["causal/prophetnet", "image-text/molmo3"],
     "an activation shared by the process": ["causal/xlm"],
-    "recurrent states": ["causal/falcon_h1"],
+    "recurrent states": ["causal/falcon_h1", "causal/jamba"],
 }
 
 

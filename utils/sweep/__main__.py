@@ -51,7 +51,7 @@ def main() -> int:
     results: list[Result] = []
     job = partial(compare, placements=options.placements, checks=options.checks)
     for entry, result, death in forked(job, chosen, max(options.workers, 1)):
-        everywhere = {placement: dict.fromkeys(options.checks, death) for placement in options.placements}
+        everywhere: dict = {placement: dict.fromkeys(options.checks, death) for placement in options.placements}
         results.append(result or Result(entry.name, faults=everywhere))
         status = "not built" if results[-1].unbuilt else f"{fault_count(results[-1])} faults"
         print(f"[{len(results)}/{len(chosen)}] {entry.name}: {status}", file=sys.stderr)

@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 def generate(model: Any, inputs: Inputs, _: Any, **options: Any) -> Any:
     """The tokens and the last scores, since a tiny model's tokens alone often survive a wrong layer."""
-    last_scores = []
+    last_scores: list[torch.Tensor] = []
 
     def note(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         last_scores[:] = [scores]

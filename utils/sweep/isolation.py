@@ -31,10 +31,11 @@ def forked(job: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Ite
             sender.close()
         if not running:
             return
-        for ready in wait(list(running)):
+        ready_receivers: list[Any] = wait(list(running))
+        for ready in ready_receivers:
             item, process = running.pop(ready)
             try:
-                yield item, ready.recv(), None  # type: ignore[union-attr]
+                yield item, ready.recv(), None
             except EOFError:
                 process.join()
                 timed_out = process.exitcode == -signal.SIGALRM

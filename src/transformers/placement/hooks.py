@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 
-def device_hook(module: nn.Module) -> Any | None:
+def device_hook(module: nn.Module) -> Any:
     """The hook that moves the inputs of `module`, if it has one."""
     pending = [vars(module).get("_hf_hook")]
     while pending:

@@ -17,7 +17,7 @@ def _offloaded_weights(module: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
         if part is not module and offloads(part):
             hook = device_hook(part)
             for named in (part.named_parameters, part.named_buffers):
-                yield from ((hook, *weight) for weight in named(recurse=hook.place_submodules) if weight[1].is_meta)
+                yield from ((hook, name, w) for name, w in named(recurse=hook.place_submodules) if w.is_meta)
 
 
 def load(module: nn.Module, stand_in: Tensor) -> Tensor:
@@ -38,16 +38,16 @@ def may_read_offloaded(module: nn.Module) -> bool:
     if not weights:
         return False
     classes = frozenset(type(part) for part in module.modules())
-    return not _names_reached(type(module), classes).isdisjoint(weights | {"parameters"})
+    return not _names_reached(module.__class__, classes).isdisjoint(weights | {"parameters"})
 
 
 @functools.lru_cache(maxsize=256)
-def _names_reached(module_class: type[nn.Module], classes: frozenset[type]) -> frozenset[str]:
+def _names_reached(module_class: Any, classes: frozenset[type]) -> frozenset[str]:
     """The names in `forward`, and in the functions and the methods of `classes` that those names stand for."""
     names, pending, seen = {"forward", "__init__"}, [module_class.forward], set()
     while pending:
         function = pending.pop()
-        function = inspect.unwrap(function.fget if isinstance(function, property) else function)
+        function = inspect.unwrap(getattr(function, "fget", function))
         if inspect.isfunction(function) and function not in seen:
             seen.add(function)
             for name in set(_names_in(function.__code__)) - names:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ...cache_utils import DynamicCache, EncoderDecoderCache
 from ...modeling_outputs import BaseModelOutput
 from ..configuration_utils import GenerationConfig
 
@@ -46,19 +45,19 @@ def prompt_inputs(
         kwargs["position_ids"] = positions
     if not prefix and "inputs_embeds" not in kwargs:
         kwargs = draft._maybe_prepare_encoder_kwargs_for_generation(input_ids, kwargs, None, config)
-    return kwargs, config
+    return kwargs | {"use_cache": True} | ({"logits_to_keep": 1} if draft._supports_logits_to_keep() else {}), config
 
 
-def cache_inputs(draft: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An empty cache for the draft, and the flags that go with it."""
-    cache = DynamicCache(config=draft.config)
+def _first_copies(model_kwargs: dict[str, Any], copies: int) -> dict[str, Any]:
+    """Undoes the expansion for `num_return_sequences`, so that the draft encodes each prompt once."""
+    kwargs = {name: value[::copies] if torch.is_tensor(value) else value for name, value in model_kwargs.items()}
     if kwargs.get("encoder_outputs") is not None:
-        cache = EncoderDecoderCache(cache, DynamicCache(config=draft.config))
-    return {"cache": cache, "use_cache": True} | ({"logits_to_keep": 1} if draft._supports_logits_to_keep() else {})
+        kwargs["encoder_outputs"] = BaseModelOutput(last_hidden_state=kwargs["encoder_outputs"][0][::copies])
+    return kwargs
 
 
 def kwargs_for_draft(
-    target: Any, draft: Any, model_kwargs: dict[str, Any], raw_kwargs: dict[str, Any]
+    target: Any, draft: Any, model_kwargs: dict[str, Any], raw_kwargs: dict[str, Any], copies: int
 ) -> dict[str, Any]:
     """
     What a draft may read of the target's `model_kwargs`.
@@ -66,6 +65,8 @@ def kwargs_for_draft(
     The target has encoded its images by now. A draft of the same family encodes them again, from `raw_kwargs`. Any
     other would want another number of placeholder tokens, so it gets the text alone.
     """
+    if copies > 1:
+        model_kwargs = _first_copies(model_kwargs, copies)
     if target.config.is_encoder_decoder or _input_geometry(target.config) == _input_geometry(draft.config):
         return raw_kwargs | model_kwargs
     text = ("attention_mask", "position_ids", "inputs_embeds")

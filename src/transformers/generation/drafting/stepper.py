@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from ...cache_utils import EncoderDecoderCache
 from ..configuration_utils import GenerationConfig
 from ..devices import move_inputs
+from .plain_steps import HORIZON, PlainSteps, has_plain_steps, is_inherited
 
 
 # Past one of these a model fails, or scales all its positions anew, so a block of drafted tokens must not cross it.
@@ -23,6 +24,12 @@ def self_attention_layers(cache: Any) -> list[Any]:
     return getattr(cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache, "layers", [])
 
 
+def stop_recording(layers: list[Any]) -> None:
+    for layer in layers:
+        if getattr(layer, "record_past", False):
+            layer.record_past = False
+
+
 def position_limits(config: Any) -> list[int]:
     config = config.get_text_config(decoder=True)
     limits = [getattr(config, name, None) for name in POSITION_LIMITS]
@@ -32,7 +39,7 @@ def position_limits(config: Any) -> list[int]:
 class Stepper:
     """
     Attributes:
-        ids: `[batch, length]`, the tokens so far.
+        length: The number of tokens so far, in `ids`.
         seen: How many of them the cache holds. 0 before the prefill, even if the cache came filled.
         kwargs: The other inputs of the model. Masks and positions cover the first `settled` tokens.
     """
@@ -47,6 +54,7 @@ class Stepper:
         self.call: Callable[..., Any] = model
         self.is_encoder_decoder = model.config.is_encoder_decoder
         self.mask_name = "decoder_attention_mask" if self.is_encoder_decoder else "attention_mask"
+        self.positions_name = "decoder_position_ids" if self.is_encoder_decoder else "position_ids"
 
         # Positions that the cache or the embeddings hold, and `ids` do not.
         mask = self.kwargs.get(self.mask_name)
@@ -54,132 +62,92 @@ class Stepper:
         self.offset = max(mask_length - self.settled, 0)
 
         # Some models grow inputs of their own, one token at a time and from their outputs.
-        grow = model._update_model_kwargs_for_generation
-        self._grows_own_inputs = not grow.__qualname__.startswith("GenerationMixin.")
+        self.grows_own_inputs = not is_inherited(model._update_model_kwargs_for_generation)
         self._outputs: Any = {}
         tensors = {name for name, value in self.kwargs.items() if isinstance(value, torch.Tensor)}
+        self.has_side_inputs = bool(tensors - PLAIN_INPUTS or self.kwargs.get("mm_encoder_outputs"))
         self.prefills_alone = bool(
-            tensors - PLAIN_INPUTS
-            or self.kwargs.get("mm_encoder_outputs")
+            self.has_side_inputs
             or generation_config.prefill_chunk_size
-            or self._grows_own_inputs
+            or self.grows_own_inputs
             # Such a model puts this in place of the `logits_to_keep` that the prefill passes on.
             or hasattr(model.config, "num_logits_to_keep")
         )
+        self._plain_steps: PlainSteps | None = None
 
     @property
     def cache(self) -> Any:
         return self.kwargs["cache"]
 
-    def append(self, tokens: torch.Tensor) -> None:
-        self.ids = torch.cat([self.ids, tokens.to(self.ids.device)], dim=1)
+    @property
+    def ids(self) -> torch.Tensor:
+        """`[batch, length]`. It is put together only when asked for, which a draft's steps seldom do."""
+        if len(self._parts) > 1:
+            self._parts = [torch.cat(self._parts, dim=1)]
+        return self._parts[0]
 
-    def forward(self, keep: int, **overrides: Any) -> Any:
+    @ids.setter
+    def ids(self, ids: torch.Tensor) -> None:
+        self._parts, self.length = [ids], ids.shape[1]
+
+    def append(self, tokens: torch.Tensor) -> None:
+        """`tokens` must be on the device of `ids`."""
+        self._parts.append(tokens)
+        self.length += tokens.shape[1]
+
+    def forward(self, keep: int, uncompiled: bool = False, **overrides: Any) -> Any:
         """Feeds the tokens that the cache lacks. The outputs have logits for at least the last `keep` of them."""
-        length = self.ids.shape[1]
-        kwargs = self._kwargs_at(length) | overrides
-        if "logits_to_keep" in kwargs:
-            kwargs["logits_to_keep"] = keep
+        length = self.length
+        if "logits_to_keep" in self.kwargs:
+            overrides["logits_to_keep"] = keep
         if self.is_prefilled:
-            inputs = self.model.prepare_inputs_for_generation(
-                self.ids, next_sequence_length=length - self.seen, **kwargs
-            )
-            if "logits_to_keep" in inputs:
-                inputs["logits_to_keep"] = keep
-            outputs = self.call(**move_inputs(self.model, inputs), return_dict=True)
+            outputs = (self.model if uncompiled else self.call)(**self._step_inputs() | overrides, return_dict=True)
         else:
             config = copy.copy(self.config)
             if hasattr(config, "_mask_length"):
                 config._mask_length += length - self.settled
-            outputs = self.model._prefill(self.ids, config, kwargs)
+            outputs = self.model._prefill(self.ids, config, self._kwargs_at(length) | overrides)
         self.kwargs["cache"], self.seen, self.is_prefilled = outputs.cache, length, True
-        if self._grows_own_inputs:
+        if self.grows_own_inputs:
             self._outputs = outputs
         return outputs
 
-    def rewind(self, length: int) -> None:
-        """Forgets all after `length` tokens. A sliding or recurrent layer can do this once per recorded stretch."""
+    def rewind_cache(self, length: int) -> None:
+        """A sliding or recurrent layer can do this once per recorded stretch."""
         if self.is_prefilled:
             self.cache.crop(min(length - self.seen, 0))
-        self.ids, self.seen = self.ids[:, :length], min(self.seen, length)
+        self.seen = min(self.seen, length)
+
+    def rewind(self, length: int) -> None:
+        """Forgets all after `length` tokens."""
+        self.rewind_cache(length)
+        if length < self.length:
+            self.ids = self.ids[:, :length]
 
     def settle(self) -> None:
         """Grows `kwargs` to cover `ids`, which must not be rewound past their present length again."""
-        self.kwargs, self.settled = self._kwargs_at(self.ids.shape[1]), self.ids.shape[1]
+        self.kwargs, self.settled = self._kwargs_at(self.length), self.length
+
+    def replace_inputs(self, per_token: dict[str, torch.Tensor], length: int) -> None:
+        """Takes masks and positions that cover `length` tokens."""
+        self.kwargs, self.settled, self._plain_steps = self.kwargs | per_token, length, None
+
+    def _step_inputs(self) -> dict[str, Any]:
+        length, steps = self.length, self._plain_steps
+        if steps is None or length >= steps.length:
+            if self.has_side_inputs or not has_plain_steps(self.model, self.cache):
+                kwargs = self._kwargs_at(length) | {"next_sequence_length": length - self.seen}
+                return move_inputs(self.model, self.model.prepare_inputs_for_generation(self.ids, **kwargs))
+            covered = max(length, self.settled) + HORIZON
+            steps = self._plain_steps = PlainSteps(self.model, self._kwargs_at(covered), covered, self.mask_name)
+        latest = self._parts[-1]
+        return steps.inputs(latest if latest.shape[1] == length - self.seen else self.ids[:, self.seen :], self.seen)
 
     def _kwargs_at(self, length: int) -> dict[str, Any]:
         kwargs, missing = dict(self.kwargs), length - self.settled
         if missing > 0:
-            for count in [1] * missing if self._grows_own_inputs else [missing]:
+            for count in [1] * missing if self.grows_own_inputs else [missing]:
                 kwargs = self.model._update_model_kwargs_for_generation(
                     self._outputs, kwargs, is_encoder_decoder=self.is_encoder_decoder, num_new_tokens=count
                 )
         return kwargs
-
-
-class Target(Stepper):
-    """The model that verifies. As a context manager, it leaves the cache as plain decoding would, also on an error."""
-
-    def __init__(
-        self, model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, Any], generation_config: GenerationConfig
-    ) -> None:
-        super().__init__(model, input_ids, model_kwargs, generation_config)
-        if not self.cache.is_croppable:
-            layers = sorted(
-                {type(layer).__name__ for layer in self_attention_layers(self.cache) if not layer.is_croppable}
-            )
-            raise ValueError(
-                "Assisted decoding requires a cache that can be cropped to restore the states after draft "
-                f"verification, and this {type(self.cache).__name__} cannot: it has {', '.join(layers)}."
-            )
-        if model._valid_auto_compile_criteria(model_kwargs, generation_config):
-            self.call = model.get_compiled_call(generation_config.compile_config)
-
-        layers = self_attention_layers(self.cache)
-        rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-        rescaled_at = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        capacities = {layer.max_cache_len for layer in layers if hasattr(layer, "max_cache_len")}
-        self._limits = [*position_limits(model.config), *capacities, *filter(None, [rescaled_at])]
-        self._recorded_before = [layer for layer in layers if getattr(layer, "record_past", False)]
-        self._unverified = 0
-        self._lengths_before: list[tuple[Any, Any]] = []
-
-    def room(self, max_length: int) -> int:
-        """How many drafted tokens the next pass can take. The pass itself adds one more."""
-        if self.prefills_alone and not self.is_prefilled:
-            return 0
-        length = self.ids.shape[1]
-        free = [limit - self.offset - length for limit in self._limits]
-        return min([max(max_length - length - 1, 0), *(room for room in free if room >= 0)])
-
-    def score(self, drafted: torch.Tensor, **overrides: Any) -> Any:
-        """The outputs for the last kept token and for each of `drafted`, `[batch, count]`."""
-        count = self._unverified = drafted.shape[1]
-        self.append(drafted)
-        if count and getattr(self.cache, "_is_user_defined", False):
-            layers = [layer for layer in self_attention_layers(self.cache) if hasattr(layer, "get_seq_length")]
-            self._lengths_before = [(layer, layer.get_seq_length() + 0) for layer in layers]
-        # Without a draft, a long prompt need not be recorded.
-        if count or self.is_prefilled:
-            self.cache.activate_past_recording(recurrent_states_to_keep=count)
-            return self.forward(count + 1, **overrides)
-        outputs = self.forward(1, **overrides)
-        self.cache.activate_past_recording(recurrent_states_to_keep=0)
-        return outputs
-
-    def keep(self, input_ids: torch.Tensor) -> None:
-        """Continues from the verified `input_ids`, whose last token the cache does not hold yet."""
-        self.rewind(input_ids.shape[1] - 1)
-        self.ids, self._lengths_before = input_ids, []
-        self.settle()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        for layer, length in self._lengths_before:
-            if layer.get_seq_length() > length:
-                layer.crop(-self._unverified)
-        for layer in self_attention_layers(self.cache):
-            if getattr(layer, "record_past", False) and layer not in self._recorded_before:
-                layer.record_past = False

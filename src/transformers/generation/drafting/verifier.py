@@ -22,16 +22,19 @@ class Verifier:
         self.is_stateless = all_of(STATELESS, processors)
         is_observed = processors or generation_config.do_sample or keeps_logits or transcript.scores is not None
         # Logits that nobody sees need not cross to the loop device.
-        self._device = transcript.input_ids.device if is_observed else None
+        self.device = transcript.input_ids.device if is_observed else None
 
     def verify(self, proposal: Proposal, logits: torch.Tensor) -> int:
-        """Adds tokens to the transcript, and returns their number. `logits` start at the last final token."""
-        transcript, start_length = self.transcript, self.transcript.length
+        """Adds tokens to the transcript, and returns how many were drafted. `logits` start at the last final token."""
+        transcript, accepted = self.transcript, 0
         # A processor with state must not see a position until the tokens before it are final.
-        width = logits.shape[1] if self.is_stateless else 1
+        width = max(logits.shape[1], 1) if self.is_stateless else 1
         for start in range(0, logits.shape[1], width):
-            part = proposal[start : start + width]
-            raw = logits[:, start : start + width].to(self._device, torch.float32, copy=not self.is_stateless)
+            part, raw = proposal, logits
+            if not self.is_stateless:
+                part, raw = proposal[start : start + 1], logits[:, start : start + 1].clone()
+            if self.device is not None or self.config.assistant_ensemble_weight is not None:
+                raw = raw.to(self.device, torch.float32)
             scores = self._process(raw, part)
             rows = accept(scores, part, self.config.do_sample, self.config.assistant_ensemble_weight)
             for position in range(raw.shape[1]):
@@ -44,9 +47,12 @@ class Verifier:
                     for index, row in enumerate(rows)
                 ]
                 transcript.add(column)
-                if transcript.is_done or column != [row.drafted_at(position) for row in rows]:
-                    return transcript.length - start_length
-        return transcript.length - start_length
+                if column != [row.drafted_at(position) for row in rows]:
+                    return accepted
+                accepted += 1
+                if transcript.is_done:
+                    return accepted
+        return accepted
 
     def _process(self, raw: torch.Tensor, proposal: Proposal) -> torch.Tensor:
         if not self.processors:

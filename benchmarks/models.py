@@ -1,0 +1,71 @@
+"""The models and prompts of the benchmark."""
+
+import copy
+import random
+import time
+from typing import Any
+
+import torch
+
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+
+TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+# The sizes of SmolLM2-1.7B and SmolLM2-135M.
+TARGET_SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+DRAFT_SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+DRAFT_SIZES["num_key_value_heads"] = 3
+PROMPTS = {
+    "code": "Write a Python function that merges two sorted lists. Give only the code.",
+    "prose": "Write the opening of a short story about a lighthouse keeper who has never seen the sea.",
+    "summary": (
+        "Summarize this in two sentences: The town council met on Tuesday to discuss the old stone bridge, which "
+        "engineers closed last month after finding cracks in two arches. Shop owners said that the detour has cut "
+        "their sales by a third. The council voted to repair the bridge, at a cost of four million, by next spring."
+    ),
+}
+
+
+def random_llama(vocab_size: int, **sizes: Any) -> Any:
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=vocab_size, eos_token_id=None, max_position_embeddings=8192, **sizes)
+    return LlamaForCausalLM(config).eval()
+
+
+def tiny_pair(agreement: float, devices: list[str], vocab_size: int = 1024) -> tuple[Any, Any]:
+    """The draft is a copy of the target that is wrong at set positions, so every loop meets the same mistakes."""
+    target = random_llama(vocab_size, initializer_range=0.3, **TINY)
+    draft, coin = copy.deepcopy(target), random.Random(0)
+    is_wrong = [coin.random() >= agreement for _ in range(8192)]
+
+    def err(_: Any, __: Any, output: Any) -> None:
+        if is_wrong[output.cache.get_seq_length()]:
+            output.logits.neg_()
+
+    if agreement < 1:
+        draft.register_forward_hook(err)
+    return target.to(devices[0]), draft.to(devices[1])
+
+
+def stretch(model: Any, seconds: float) -> None:
+    """Makes each forward last `seconds`, without the interpreter lock, as a large model's would."""
+    starts = []
+    model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
+    model.register_forward_hook(lambda *_: time.sleep(max(starts.pop() + seconds - time.perf_counter(), 0)))
+
+
+def large_pair(names: list[str] | None, devices: list[str], dtype: str) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+    """Checkpoints, or without `names` random weights of real sizes, whose draft is of no use."""
+    if names is None:
+        models = [random_llama(49_152, tie_word_embeddings=True, **sizes) for sizes in (TARGET_SIZES, DRAFT_SIZES)]
+        prompts = {name: torch.arange(3, 3 + len(text) // 4)[None] for name, text in PROMPTS.items()}
+    else:
+        models = [AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in names]
+        tokenizer = AutoTokenizer.from_pretrained(names[0])
+        chats = {name: [{"role": "user", "content": text}] for name, text in PROMPTS.items()}
+        prompts = {
+            name: tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
+            for name, chat in chats.items()
+        }
+    target, draft = (model.to(device, getattr(torch, dtype)) for model, device in zip(models, devices))
+    return target, draft, {name: ids.to(devices[0]) for name, ids in prompts.items()}

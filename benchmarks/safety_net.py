@@ -1,0 +1,47 @@
+"""What the safety net costs per token, on SmolLM2-135M split between its blocks. Without it, the forward is stock's."""
+
+import os
+import time
+from statistics import median, quantiles
+from typing import Any
+from unittest import mock
+
+import torch
+from models import DRAFT_SIZES, random_llama
+
+from transformers import DynamicCache
+from transformers.placement import safety_net
+
+
+STEPS = 300
+
+
+def split_model(has_net: bool) -> Any:
+    from accelerate import dispatch_model
+
+    # Without two GPUs, two names for the CPU get the same hooks and the same net.
+    first, second = (0, 1) if torch.cuda.device_count() > 1 else (torch.device("cpu"), torch.device("cpu", 0))
+    model = random_llama(49_152, tie_word_embeddings=True, **DRAFT_SIZES)
+    device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "lm_head"], first) | {"model.norm": second}
+    device_map |= {f"model.layers.{layer}": first if layer < 15 else second for layer in range(30)}
+    with mock.patch.dict(os.environ, {safety_net.OFF_SWITCH: str(int(has_net))}):
+        return dispatch_model(model, device_map)
+
+
+@torch.no_grad()
+def main() -> None:
+    models = {has_net: split_model(has_net) for has_net in (False, True)}
+    ratios = []
+    for step in range(STEPS):
+        seconds = {}
+        for has_net in (step % 2 == 0, step % 2 == 1):
+            start = time.perf_counter()
+            models[has_net](torch.tensor([[step]]), cache=DynamicCache()).logits.sum().item()
+            seconds[has_net] = time.perf_counter() - start
+        ratios.append(seconds[True] / seconds[False] - 1)
+    low, _, high = quantiles(ratios)
+    print(f"The net adds {median(ratios):.1%} per token (quartiles {low:.1%} and {high:.1%}, {STEPS} pairs).")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""The figures that a call with a draft reports, as `draft_stats` of its output."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class DraftStats:
+    """
+    Attributes:
+        drafted: The drafted tokens that the target checked, over all rows.
+        accepted: Those of them that stood.
+        rounds: The passes of the target.
+        draft_seconds: The host's time in drafting. A GPU may finish later, which counts for whoever waits for it.
+        target_seconds: The host's time in the target's passes and in verification.
+    """
+
+    drafted: int = 0
+    accepted: int = 0
+    rounds: int = 0
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+
+    def count_round(self, drafted: int, accepted: list[int]) -> None:
+        self.drafted += drafted * len(accepted)
+        self.accepted += sum(accepted)
+        self.rounds += 1
+
+    @contextmanager
+    def timing(self, field: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        setattr(self, field, getattr(self, field) + time.perf_counter() - start)

@@ -1,0 +1,100 @@
+import copy
+import unittest
+from itertools import product
+
+import torch
+from parameterized import parameterized
+
+from transformers import DynamicCache
+from transformers.testing_utils import require_torch, require_torch_multi_gpu
+
+from ..placement_utils import (
+    assert_same_output,
+    assert_same_tokens,
+    blurred,
+    count_forwards,
+    generate,
+    on,
+    placed,
+    tiny_inputs,
+    tiny_model,
+)
+from .options import GREEDY, observed_calls
+from .test_assisted_exactness import FIXED, ExactnessTestCase
+
+
+# Rows end at different times.
+ENDINGS = {"eos_token_id": [2, 7, 21, 40], "max_new_tokens": 20}
+TOKENS_AND_CACHE = {"output_scores": False, "output_logits": False}
+
+
+@require_torch
+class BatchTest(ExactnessTestCase):
+    @parameterized.expand(product(["llama", "gpt2", "sliding", "hybrid", "t5", "bart", "llava"], [False, True]))
+    def test_rows_that_end_at_different_times(self, architecture, records_scores):
+        model = tiny_model(architecture)
+        options = ENDINGS | ({"output_hidden_states": True} if records_scores else TOKENS_AND_CACHE)
+        self.assert_exact(model, tiny_inputs(model, 5), {"assistant_model": blurred(model, 0.04), **FIXED}, **options)
+
+    @parameterized.expand(sorted(GREEDY.keys() - {"guidance", "offloaded_cache", "output_flags", "token_healing"}))
+    def test_option(self, name):
+        model = tiny_model("llama")
+        drafting = {"assistant_model": blurred(model, 0.04), **FIXED}
+        self.assert_exact(model, tiny_inputs(model, 3), drafting, GREEDY[name], **ENDINGS, **TOKENS_AND_CACHE)
+
+    @parameterized.expand(product(["llama", "gpt2", "t5", "llava"], [{}, {"repetition_penalty": 1.5}]))
+    def test_each_row_keeps_its_own_gain(self, architecture, options):
+        model = tiny_model(architecture)
+        inputs = tiny_inputs(model, 8, length=10)
+        options = options | {"assistant_model": blurred(model, 0.06), "max_new_tokens": 24, "eos_token_id": None}
+
+        def passes(rows):
+            with count_forwards(model) as calls:
+                generate(model, {name: value[rows] for name, value in inputs.items()}, **options, **FIXED)
+            return len(calls)
+
+        alone = [passes(slice(row, row + 1)) for row in range(8)]
+        self.assertLess(min(alone), max(alone))
+        self.assertLessEqual(passes(slice(None)), 1.15 * max(alone))
+
+    @parameterized.expand(["llama", "t5", "llava"])
+    def test_num_return_sequences(self, architecture):
+        model = tiny_model(architecture)
+        options = {"do_sample": True, "top_k": 1, "num_return_sequences": 3} | TOKENS_AND_CACHE
+        drafting = {"assistant_model": copy.deepcopy(model), **FIXED}
+        self.assertEqual(self.assert_exact(model, tiny_inputs(model, 2), drafting, **options), 4)
+
+    def test_embeddings_and_token_types(self):
+        model = tiny_model("gpt2")
+        inputs = tiny_inputs(model, 3) | {"token_type_ids": torch.arange(24).view(3, 8)}
+        inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids")).detach()
+        self.assert_exact(model, inputs, {"assistant_model": blurred(model, 0.04), **FIXED}, **TOKENS_AND_CACHE)
+
+    def test_second_turn(self):
+        model, outputs = tiny_model("llama"), []
+        for drafting in ({}, {"assistant_model": blurred(model, 0.04), "assistant_cache": DynamicCache(), **FIXED}):
+            options = {"cache": DynamicCache(), "return_dict_in_generate": True} | ENDINGS | drafting
+            inputs = tiny_inputs(model, 3)
+            ids = torch.cat([generate(model, inputs, **options).sequences, torch.full((3, 2), 9)], dim=1)
+            outputs.append(generate(model, {"input_ids": ids, "attention_mask": (ids != 0).long()}, **options))
+        assert_same_output(*outputs)
+
+    def test_other_drafts_refuse_a_batch(self):
+        model = tiny_model("llama")
+        with count_forwards(model) as passes, self.assertRaisesRegex(ValueError, "a batch needs an `assistant_model`"):
+            generate(model, tiny_inputs(model, 2), prompt_lookup_num_tokens=2, max_new_tokens=3)
+        self.assertEqual(passes, [])
+
+
+@require_torch_multi_gpu
+class BatchPlacementTest(unittest.TestCase):
+    @parameterized.expand(product(["llama", "t5"], [("split", "cpu", "cpu"), ("offloaded", "cut", "cuda:1")]))
+    def test_any_placement(self, architecture, placement):
+        target, draft, device = placement
+        model = tiny_model(architecture)
+        inputs = tiny_inputs(model, 4)
+        plain, drafted = (GREEDY["streamer"]() | GREEDY["bad_words"]() | ENDINGS for _ in range(2))
+        drafting = {"assistant_model": placed(blurred(model, 0.04), draft), **FIXED}
+        output = generate(placed(model, target), on(device, inputs), **drafted, **drafting)
+        assert_same_tokens(output, generate(model, inputs, **plain).to(device))
+        self.assertEqual(observed_calls(drafted), observed_calls(plain))
