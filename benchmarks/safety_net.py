@@ -1,4 +1,4 @@
-"""What the safety net costs per token, on SmolLM2-135M split between its blocks. Without it, the forward is stock's."""
+"""What the safety net costs per token, at SmolLM2-135M's sizes split between blocks, against stock's forward."""
 
 import os
 import time

@@ -132,3 +132,32 @@ class CachePlacementTest(unittest.TestCase):
         output = generate(placed(model, placement), inputs, **options)
 
         assert_same_tokens(output, generate(model, inputs, max_new_tokens=6))
+
+
+@require_torch_multi_gpu
+class DeviceErrorNoteTest(unittest.TestCase):
+    class Custom(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.ones(32, device="cuda:0")  # not a buffer, so no map moves it
+
+        def forward(self, states):
+            return states * self.table
+
+    def test_the_note_names_the_module_its_entry_and_the_devices(self):
+        model = placed(tiny_model("llama"), "split")
+        model.model.layers[3].mlp.act_fn = self.Custom()
+        with self.assertRaisesRegex(RuntimeError, "same device") as caught:
+            generate(model, tiny_inputs(model), max_new_tokens=2)
+        (note,) = caught.exception.__notes__
+        self.assertEqual(
+            note,
+            "Device error in `model.layers.3.mlp.act_fn` of the model (Custom.forward). Its device map entry is "
+            "'model.layers.3': 1. `states` is on cuda:1; its own tensors are on cuda:0",
+        )
+
+    def test_another_error_gets_none(self):
+        model = tiny_model("llama")
+        with self.assertRaises(RuntimeError) as caught:
+            model.generate(inputs_embeds=torch.ones(1, 2, 3), max_new_tokens=2)
+        self.assertFalse(hasattr(caught.exception, "__notes__"))

@@ -5,9 +5,9 @@ import torch
 from parameterized import parameterized
 
 from transformers import pipeline
-from transformers.testing_utils import require_torch_multi_gpu
+from transformers.testing_utils import require_torch, require_torch_multi_gpu, slow
 
-from ..placement_utils import placed, tiny_model, tiny_tokenizer
+from ..placement_utils import count_forwards, placed, scratch_folder, tiny_model, tiny_tokenizer
 
 
 def complete(model, **kwargs):
@@ -28,3 +28,36 @@ class PipelinePlacementTest(unittest.TestCase):
         model = placed(tiny_model("llama"), placement)
         complete(model, device=device)
         self.assertEqual(model.device, torch.device(expected))
+
+
+@require_torch_multi_gpu
+class AssistantDeviceTest(unittest.TestCase):
+    def pipe(self, **kwargs):
+        folder = scratch_folder()
+        tiny_model("llama").save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+        return pipeline("text-generation", model=folder, device=0, **{"assistant_model": folder} | kwargs)
+
+    @parameterized.expand([(None, "cuda:0"), (1, "cuda:1"), ("cuda:1", "cuda:1"), ("cpu", "cpu"), (-1, "cpu")])
+    def test_where_a_named_assistant_goes(self, assistant_device, expected):
+        pipe = self.pipe(assistant_device=assistant_device)
+        self.assertEqual(pipe.assistant_model.device, torch.device(expected))
+        self.assertEqual(pipe("the cat sat", do_sample=False, max_new_tokens=8), complete(tiny_model("llama")))
+
+    def test_bad_arguments(self):
+        self.assertRaisesRegex(ValueError, "`assistant_device` has the device 77", self.pipe, assistant_device=77)
+        self.assertRaisesRegex(
+            ValueError, "needs an `assistant_model`", self.pipe, assistant_device=1, assistant_model=None
+        )
+
+
+@require_torch
+class SpeechPipelineTest(unittest.TestCase):
+    @slow
+    def test_the_assistant_runs_unless_beams_are_asked_for(self):
+        name = "openai/whisper-tiny"
+        pipe = pipeline("automatic-speech-recognition", model=name, assistant_model=name, max_new_tokens=4)
+        for options, is_used in [({}, True), ({"num_beams": 2}, False)]:
+            with count_forwards(pipe.assistant_model) as calls:
+                pipe(torch.zeros(16_000).numpy(), generate_kwargs={"language": "en", **options})
+            self.assertEqual(bool(calls), is_used)

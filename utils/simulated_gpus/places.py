@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .memory import Allocation
+
 
 # A place is one of these two, or the index of a GPU.
 CPU, META = -1, -2
@@ -68,5 +70,5 @@ def mark(result: Any, place: int, inputs: Iterable[torch.Tensor] = ()) -> Any:
                 if not hasattr(storage, "_gpu") and not any(
                     other.layout is torch.strided and storage is storage_of(other) for other in inputs
                 ):
-                    storage._gpu = place
+                    storage._gpu, storage._allocation = place, Allocation(place, storage.nbytes())
     return result

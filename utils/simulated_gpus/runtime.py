@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 import torch.utils.checkpoint
 
+from .memory import capacity, peak, used
 from .mode import SimulatedGpus
 from .places import machine, parse, thread
 
@@ -85,6 +86,7 @@ def install(count: int, memory: int = 16 * 2**30) -> None:
         if importlib.util.find_spec(module):
             importlib.import_module(module)
     machine.gpu_count = count
+    capacity.update(dict.fromkeys(range(count), memory))
     _replace_device_functions(count, memory)
 
     SimulatedGpus().__enter__()
@@ -113,6 +115,10 @@ def _returning(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
+def _per_gpu(function: Callable[[int], Any]) -> Callable[..., Any]:
+    return lambda device=None: function(parse("cuda" if device is None else device))
+
+
 def _replace_device_functions(count: int, memory: int) -> None:
     properties = SimpleNamespace(name=NAME, total_memory=memory, major=CAPABILITY[0], minor=CAPABILITY[1])
     vars(properties).update(memory_clock_rate=5_001_000, memory_bus_width=256)
@@ -120,8 +126,10 @@ def _replace_device_functions(count: int, memory: int) -> None:
         "is_available": _returning(True),
         "device_count": _returning(count),
         "current_stream": Queue,
-        **dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats"], _returning(None)),
-        **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated"], _returning(0)),
+        **dict.fromkeys(["synchronize", "empty_cache"], _returning(None)),
+        **dict.fromkeys(["memory_allocated", "memory_reserved"], _per_gpu(lambda gpu: used[gpu])),
+        "max_memory_allocated": _per_gpu(lambda gpu: peak[gpu]),
+        "reset_peak_memory_stats": _per_gpu(lambda gpu: peak.__setitem__(gpu, used[gpu])),
     }
     vars(torch.cuda).update(
         shared,
@@ -130,7 +138,7 @@ def _replace_device_functions(count: int, memory: int) -> None:
         device=CurrentDevice,
         current_device=lambda: thread.current_gpu,
         set_device=lambda device: setattr(thread, "current_gpu", parse(device)),
-        mem_get_info=_returning((memory, memory)),
+        mem_get_info=_per_gpu(lambda gpu: (capacity[gpu] - used[gpu], memory)),
         get_device_name=_returning(NAME),
         get_device_capability=_returning(CAPABILITY),
         get_device_properties=_returning(properties),

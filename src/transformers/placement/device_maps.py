@@ -27,7 +27,7 @@ class RewrittenMap(dict):
 def prepare_device_map(model: nn.Module, device_map: Mapping[str, Any]) -> Mapping[str, Any]:
     if not device_map:
         return device_map
-    written = {entry: parse_device(device, entry) for entry, device in device_map.items()}
+    written = {entry: parse_device(device, f"The device map entry {entry!r}") for entry, device in device_map.items()}
     if "disk" in written.values():  # safetensors then reads to the main device, and knows fewer spellings
         written = {e: d if isinstance(d, int) else re.sub(r"cpu:\d+", "cpu", str(d)) for e, d in written.items()}
     if list(written) == [""]:
@@ -51,7 +51,7 @@ def show_map_as_written(model: nn.Module, device_map: Mapping[str, Any]) -> None
         vars(model)["hf_device_map"] = device_map.as_written
 
 
-def parse_device(device: Any, entry: str) -> Any:
+def parse_device(device: Any, source: str) -> Any:
     """Keeps a spelling that torch takes, and mends case, spaces and a quoted index."""
     if isinstance(device, torch.device):
         return device
@@ -67,23 +67,30 @@ def parse_device(device: Any, entry: str) -> Any:
             pass
     index = re.search(r"(?<![-\d])\d+", text)
     nearest = f"cuda:{index[0]}" if index else _nearest(text, ["cpu", "disk", "cuda"])
-    raise ValueError(
-        f"The device map entry {entry!r} has {device!r}, which is not a device. Did you mean {nearest!r}?"
-    )
+    raise ValueError(f"{source} has {device!r}, which is not a device. Did you mean {nearest!r}?")
+
+
+def checked_assistant_device(device: Any, assistant_model: Any) -> torch.device:
+    """A pipeline's `assistant_device`, in which -1 is the CPU, as in its `device`."""
+    if assistant_model is None or hasattr(assistant_model, "hf_device_map"):
+        raise ValueError("`assistant_device` needs an `assistant_model` that has no device map of its own.")
+    return _present_device("cpu" if device == -1 else parse_device(device, "`assistant_device`"), "`assistant_device`")
 
 
 def require_devices(device_map: Mapping[str, Any]) -> None:
     for device, entry in {device: entry for entry, device in device_map.items() if device != "disk"}.items():
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, ImportError) as error:
-            count = torch.accelerator.device_count()
-            present = (
-                f"{count} accelerators. Did you mean {count - 1}?" if count else "no accelerator. Did you mean 'cpu'?"
-            )
-            raise ValueError(
-                f"The device map entry {entry!r} has the device {device!r}, but this machine has {present}"
-            ) from error
+        _present_device(device, f"The device map entry {entry!r}")
+
+
+def _present_device(device: Any, source: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        count = torch.accelerator.device_count()
+        present = (
+            f"{count} accelerators. Did you mean {count - 1}?" if count else "no accelerator. Did you mean 'cpu'?"
+        )
+        raise ValueError(f"{source} has the device {device!r}, but this machine has {present}") from error
 
 
 def checked_entries(model: nn.Module, device_map: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -1,0 +1,119 @@
+"""What one block needs besides its weights: its cache, and room for a pass over the longest prompt."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..cache_utils import get_layer_types_and_kwargs
+
+
+FLOAT32 = 4
+# How many tensors of each width are alive at one time in a block: residuals, norms in float32, queries, keys, values.
+HIDDEN_COPIES, FEED_FORWARD_COPIES, SCORE_COPIES = 10, 3, 3
+# Without fused kernels, a recurrent layer works on chunks of this many tokens, in float32.
+CHUNK, CHUNK_COPIES = 64, 16
+
+
+@dataclass(frozen=True)
+class LayerMemory:
+    """In bytes, for one row."""
+
+    key_values: int = 0  # per token
+    window: int | None = None
+    cross_key_values: int = 0  # per token of the encoder
+    state: int = 0
+    activations: int = 0  # per token
+    scores: int = 0  # per pair of tokens
+    # For few tokens, upstream copies stacked experts once per token, up to what a GPU copies in about 1 ms.
+    expert_copies: int = 0  # per token
+    most_expert_copies: int = 0  # for all rows
+    # If it does not follow the text: the positions of an image or of Whisper's 30 seconds.
+    fixed_length: int | None = None
+    encoder_length: int | None = None
+
+    def cache(self, length: int) -> int:
+        kept = length if self.window is None else min(length, self.window - 1)
+        return self.key_values * kept + self.cross_key_values * (self.encoder_length or length) + self.state
+
+    def prompt_surplus(self, length: int) -> int:
+        """Until its next step, a sliding layer's window is a view into the keys of the whole prompt."""
+        return 0 if self.window is None else self.key_values * max(length - self.window + 1, 0)
+
+    def working(self, length: int) -> int:
+        """With the copy that the cache makes of itself as it grows."""
+        length = self.fixed_length or (max(length, CHUNK) if self.state else length)
+        keys = max(length, self.encoder_length or 0) if self.cross_key_values else length
+        return (self.activations + self.key_values + self.scores * keys) * length + 4 * self.state
+
+
+def block_memory(
+    block: nn.Module, config: Any, itemsize: int, layer_index: int | None, has_encoder: bool
+) -> LayerMemory:
+    """`config` is that of the block's stack. `layer_index` is its index in the cache, or None outside the decoder."""
+    layer = config if layer_index is None else config.per_layer_config[layer_index]
+    hidden = getattr(layer, "hidden_size", None) or max(
+        weight.shape[-1] for weight in block.parameters() if weight.ndim
+    )
+    heads = getattr(layer, "num_attention_heads", None) or getattr(layer, "num_heads", 1)
+    # Each token goes through several experts, whose weights may be stacked.
+    widest = max(max(weight.shape[-2:]) for weight in block.parameters() if weight.ndim)
+    experts = getattr(layer, "num_experts_per_tok", None) or 1
+    activations = itemsize * (HIDDEN_COPIES * hidden + FEED_FORWARD_COPIES * widest) * experts + 2 * FLOAT32 * hidden
+    # Fused attention keeps no scores, but may need a mask.
+    scores = SCORE_COPIES * heads * FLOAT32 if config._attn_implementation in (None, "eager") else 2 * itemsize
+    audio_length = getattr(config, "max_source_positions", None)
+    if layer_index is None:
+        side, patch = getattr(config, "image_size", None), getattr(config, "patch_size", None)
+        patches = (side // patch) ** 2 + 1 if isinstance(side, int) and isinstance(patch, int) else None
+        return LayerMemory(activations=activations, scores=scores, fixed_length=audio_length or patches)
+
+    stacked = [weight for name, weight in block.named_parameters() if "experts" in name and weight.ndim == 3]
+    kinds, settings = get_layer_types_and_kwargs(config)
+    kind = kinds[layer_index]
+    state = _state_bytes(block, itemsize) if kind in ("conv", "linear_attention") or "hybrid" in kind else 0
+    key_values = (
+        itemsize * _key_value_width(block, layer)
+        if "attention" in kind.replace("linear_attention", "") or "hybrid" in kind
+        else 0
+    )
+    return LayerMemory(
+        key_values=key_values,
+        window=settings[layer_index].get("sliding_window"),
+        cross_key_values=key_values * has_encoder,
+        state=state,
+        activations=activations + bool(state) * CHUNK_COPIES * FLOAT32 * widest,
+        scores=scores * bool(key_values),
+        expert_copies=experts * sum(weight[0].nbytes for weight in stacked),
+        most_expert_copies=2**30 + sum(weight.nbytes for weight in stacked) // 3,
+        encoder_length=audio_length,
+    )
+
+
+def _key_value_width(block: nn.Module, layer: Any) -> int:
+    """The values that attention caches for a token."""
+    for module in block.modules():
+        if isinstance(latent := getattr(module, "kv_a_proj_with_mqa", None), nn.Linear):
+            return latent.out_features
+        for key, value in (("k_proj", "v_proj"), ("k", "v"), ("key", "value")):
+            if isinstance(keys := getattr(module, key, None), nn.Linear):
+                return keys.out_features + (getattr(module, value, None) or keys).out_features
+    heads = layer.num_attention_heads
+    is_multi_query = getattr(layer, "multi_query", False) and not getattr(layer, "new_decoder_architecture", False)
+    key_heads = 1 if is_multi_query else getattr(layer, "num_key_value_heads", None) or heads
+    return 2 * key_heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+
+
+def _state_bytes(block: nn.Module, itemsize: int) -> int:
+    """The last inputs of each short convolution, and the recurrent state, which is in float32."""
+    total = 0
+    for module in block.modules():
+        if isinstance(module, nn.Conv1d):
+            total += module.in_channels * module.kernel_size[0] * itemsize
+        elif (decay := getattr(module, "A_log", None)) is not None and hasattr(module, "ssm_state_size"):  # Mamba
+            total += FLOAT32 * (decay.numel() if decay.ndim > 1 else module.intermediate_size * module.ssm_state_size)
+        elif hasattr(module, "head_k_dim") and hasattr(module, "num_v_heads"):  # the delta rule
+            total += FLOAT32 * module.num_v_heads * module.head_k_dim * module.head_v_dim
+        elif decay is not None:
+            total += FLOAT32 * module.num_heads * module.head_dim**2
+    return total

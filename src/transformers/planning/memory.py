@@ -1,0 +1,73 @@
+"""Devices and sizes, as people write them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..placement.device_maps import parse_device
+
+
+Device = int | str
+# The share of free memory that is left to the runtime and to fragmentation, when no `max_memory` is given.
+MARGIN = 0.1
+
+
+def canonical(device: Any) -> Device:
+    """One name for each device: the index of a GPU, or else "cpu", "disk" or torch's name."""
+    kind, _, index = str(device).partition(":")
+    return (
+        int(index or 0)
+        if kind == "cuda"
+        else int(kind)
+        if kind.isdecimal()
+        else kind
+        if kind == "cpu"
+        else str(device)
+    )
+
+
+def label(device: Device) -> str:
+    return f"GPU {device}" if isinstance(device, int) else "CPU" if device == "cpu" else device
+
+
+def parse_size(size: Any) -> int:
+    """GB is 10^9 bytes and GiB is 2^30, in any case. A bare G is GB."""
+    if isinstance(size, (int, float)) and not isinstance(size, bool) and 0 <= size < float("inf"):
+        return int(size)
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(size).strip().lower())
+    if not match:
+        raise ValueError(f"{size!r} is not a size. Write it like 24GiB or 500MB.")
+    number, prefix, is_binary, has_b = match.groups()
+    if not (prefix or has_b) and 0 < float(number) < 2**20:
+        raise ValueError(f"{size!r} has no unit. Did you mean {number}GiB?")
+    return int(float(number) * (1024 if is_binary else 1000) ** (" kmgt".index(prefix or " ")))
+
+
+def format_size(size: float) -> str:
+    power = next((power for power in (4, 3, 2, 1) if abs(size) >= 1024**power), 0)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
+
+
+def budgets_from(max_memory: Mapping[Any, Any] | str | None) -> dict[Device, int]:
+    """`max_memory` may also be text such as "0=24GiB,cpu=64GiB"."""
+    if max_memory is None:
+        from ..integrations.accelerate import accelerate_max_memory
+
+        return {canonical(device): int(free * (1 - MARGIN)) for device, free in accelerate_max_memory().items()}
+    budgets: dict[Device, int] = {}
+    for name, size in _pairs(max_memory) if isinstance(max_memory, str) else max_memory.items():
+        device = canonical(parse_device(name, "`max_memory`"))
+        if device in budgets:
+            raise ValueError(f"`max_memory` names {label(device)} twice.")
+        budgets[device] = parse_size(size)
+    if not budgets.keys() - {"disk"}:
+        raise ValueError("`max_memory` has no device to compute on. Give it a GPU or the CPU.")
+    return budgets
+
+
+def _pairs(text: str) -> Iterable[tuple[str, str]]:
+    for item in filter(str.strip, text.split(",")):
+        device, equals, size = item.partition("=")
+        if not equals:
+            raise ValueError(f"{item.strip()!r} in {text!r} is not DEVICE=SIZE. Write it like 0=24GiB,cpu=1.5GiB.")
+        yield device, size

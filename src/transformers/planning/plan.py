@@ -1,0 +1,65 @@
+"""A placement, with the figures that explain it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..placement.blocks import cut_blocks
+from .footprint import Footprint, Workload
+from .memory import Device
+from .rendering import render
+from .usage import Layout, Usage
+
+
+class PlacementPlan:
+    """
+    Attributes:
+        device_map: For the target's `from_pretrained`.
+        assistant_device_map: For the draft's, or None without a draft.
+    """
+
+    def __init__(
+        self,
+        target: Footprint,
+        device_map: dict[str, Device],
+        draft: Footprint | None,
+        assistant_device_map: dict[str, Device] | None,
+        budgets: Mapping[Device, int],
+        workload: Workload,
+    ) -> None:
+        self.device_map, self.assistant_device_map = device_map, assistant_device_map
+        layout = Layout(target, device_map)
+        usage = layout.usage(workload)
+        draft_usage = Layout(draft, assistant_device_map).usage(workload) if draft and assistant_device_map else {}
+
+        devices = []
+        # GPUs by index, then the CPU, then the disk.
+        for device in sorted({*budgets, *usage, *draft_usage}, key=lambda device: (isinstance(device, str), device)):
+            own, drafts, budget = usage.get(device, Usage()), draft_usage.get(device, Usage()), budgets.get(device, 0)
+            sizes = {name: getattr(own, name) + getattr(drafts, name) for name in ("weights", "cache", "working")}
+            free = budget - own.total - drafts.total
+            row = {"device": device, "budget": budget, **sizes, "free": free}
+            devices.append(row | {"modules": own.parts, "assistant": device in draft_usage})
+        self._figures = {
+            "model": target.name,
+            "assistant": draft and draft.name,
+            "dtype": str(target.dtype).removeprefix("torch."),
+            "quantized": target.model.is_quantized,
+            "batch_size": workload.batch_size,
+            "num_beams": workload.num_beams,
+            "max_length": target.length(workload),
+            "devices": devices,
+            "crossings": [dict(zip(("from", "to", "before"), crossing)) for crossing in layout.crossings()],
+            "cut_blocks": list(cut_blocks(target.model, device_map)),
+            "tied_apart": [group for group in layout.tied_groups() if len({layout.written[n] for n in group}) > 1],
+        }
+
+    def free(self) -> dict[Device, int]:
+        """The bytes that are left on each device. Less than 0 where it overflows."""
+        return {row["device"]: row["free"] for row in self.to_dict()["devices"]}
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that `print` shows, and the maps. Sizes are in bytes."""
+        return {"device_map": self.device_map, "assistant_device_map": self.assistant_device_map, **self._figures}
+
+    def __repr__(self) -> str:
+        return render(self.to_dict())

@@ -1,0 +1,41 @@
+"""How much of each GPU is in use. There is no caching allocator, so no rounding and no fragmentation."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+capacity: dict[int, int] = {}
+used: Counter[int] = Counter()
+peak: Counter[int] = Counter()
+
+
+class Allocation:
+    """Lives on a storage, and so as long as it does."""
+
+    size = gpu = 0
+
+    def __init__(self, gpu: int, size: int) -> None:
+        if used[gpu] + size > capacity[gpu]:
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Wanted {size} bytes on GPU {gpu}, with {capacity[gpu] - used[gpu]} free."
+            )
+        self.gpu, self.size = gpu, size
+        used[gpu] += size
+        peak[gpu] = max(peak[gpu], used[gpu])
+
+    def __del__(self, used: Counter[int] = used) -> None:  # the global may be gone at exit
+        used[self.gpu] -= self.size
+
+
+@contextmanager
+def free_memory(sizes: dict[int, int]) -> Iterator[None]:
+    """Leaves just `sizes` bytes free on these GPUs."""
+    before = dict(capacity)
+    capacity.update({gpu: used[gpu] + size for gpu, size in sizes.items()})
+    try:
+        yield
+    finally:
+        capacity.update(before)
