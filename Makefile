@@ -7,10 +7,11 @@ PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses au
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
-.PHONY: help demo test quality sweep bench tree patches install stock clean
+.PHONY: help demo test sweep bench downstream gpu-report quality tree patches prove pr
+.PHONY: rebase rebase-continue rebase-abort install clean stock
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
 
 demo: install ## Run a split model with a draft on another device, then DoLa
 	$(BIN)/python examples/demo.py
@@ -26,6 +27,12 @@ bench: install stock ## Benchmark drafts against stock and a bare loop, then the
 	PYTHONPATH=utils $(BIN)/python benchmarks/drafts.py $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/safety_net.py)
 
+downstream: install stock ## Run accelerate's own tests of big models on stock and on ours
+	PYTHONPATH=utils $(BIN)/python utils/accelerate_suite.py
+
+gpu-report: install stock ## On real GPUs: check the simulator's rules, run the slow suite and a short benchmark
+	PYTHONPATH=utils $(BIN)/python utils/gpu_report.py
+
 quality: install ## Run ruff and mypy; check the no-split lists, and that series, patches/ and tree/ agree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,6 +45,21 @@ tree: $(VENV)/.tools ## Make tree/, upstream with one commit per patch, to edit 
 
 patches: $(VENV)/.tools ## Export the commits of tree/ to patches/
 	$(PATCHSET) export
+
+prove: install ## Run each patch's tests with and without it; PATCH=name for one
+	$(PATCHSET) prove "$$PATCH"
+
+pr: $(VENV)/.tools ## Write PATCH=name as a mailbox for upstream, with a draft description
+	$(PATCHSET) pr "$$PATCH"
+
+rebase: $(VENV)/.tools ## Move the pin and the patches to upstream's VERSION=x
+	$(PATCHSET) rebase "$$VERSION"
+
+rebase-continue: $(VENV)/.tools ## Go on with a rebase, once its conflict is settled
+	$(PATCHSET) rebase-continue
+
+rebase-abort: $(VENV)/.tools ## Give up a rebase
+	$(PATCHSET) rebase-abort
 
 install: $(VENV)/.wheel ## Build the wheel into dist/, and install it in .venv
 

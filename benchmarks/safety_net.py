@@ -20,8 +20,8 @@ def split_model(has_net: bool) -> Any:
     from accelerate import dispatch_model
 
     # Without two GPUs, two names for the CPU get the same hooks and the same net.
-    first, second = (0, 1) if torch.cuda.device_count() > 1 else (torch.device("cpu"), torch.device("cpu", 0))
-    model = random_llama(49_152, tie_word_embeddings=True, **DRAFT_SIZES)
+    first, second = (0, 1) if torch.cuda.device_count() > 1 else ("cpu", torch.device("cpu"))
+    model = random_llama(49_152, tie_word_embeddings=False, **DRAFT_SIZES)
     device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "lm_head"], first) | {"model.norm": second}
     device_map |= {f"model.layers.{layer}": first if layer < 15 else second for layer in range(30)}
     with mock.patch.dict(os.environ, {safety_net.OFF_SWITCH: str(int(has_net))}):

@@ -96,7 +96,8 @@ def traffic(do_sample: bool) -> dict[str, Any]:
     from simulated_gpus import count_traffic
 
     target, draft = tiny_pair(0.75, DEVICES, vocab_size=49_152)
-    ids, rounds, totals = prompt(), [], []
+    ids, totals = prompt(), []
+    rounds: list[None] = []
     target.register_forward_hook(lambda *_: rounds.append(None))
     for tokens in (8, 96):
         rounds.clear()

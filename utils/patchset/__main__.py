@@ -1,13 +1,24 @@
-"""The commands behind `make tree`, `make patches` and `make quality`."""
+"""The commands behind the Makefile's work on patches."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
-from . import PatchsetError, series, tree, upstream
+from . import PatchsetError, prove, pull_request, rebase, series, table, tree, upstream
+
+
+# Logic beyond this belongs in our modules: each line of a patch costs at every rebase.
+MOST_CHANGED_LINES = 1200
 
 
 def check() -> None:
     patches = series.read()
     problems = [problem for patch in patches for problem in series.header_problems(patch)]
+    problems += series.order_problems(patches)
+    if (changed := sum(patch.changed_lines for patch in patches)) > MOST_CHANGED_LINES:
+        problems.append(f"The patches change {changed} lines of upstream, and may change {MOST_CHANGED_LINES}.")
+    if table.PAGE.read_text(encoding="utf-8") != table.render(patches):
+        problems.append(f"docs/{table.PAGE.name} is out of date. Run `make patches`.")
     if tree.exists():
         problems += tree.disagreements(patches)
     if problems:
@@ -15,14 +26,26 @@ def check() -> None:
     print(f"{len(patches)} patches are in order.")
 
 
-COMMANDS = {
-    "stock": upstream.fetched,
-    "tree": lambda: tree.ensure(upstream.fetched()),
-    "export": tree.export,
-    "check": check,
+# With the name of the argument that each takes, or "*" for any number.
+COMMANDS: dict[str, tuple[Callable[..., Any], str | None]] = {
+    "stock": (upstream.fetched, None),
+    "tree": (lambda: tree.ensure(upstream.fetched()), None),
+    "export": (tree.export, None),
+    "check": (check, None),
+    "prove": (prove.prove, "*"),
+    "pr": (pull_request.write, "PATCH"),
+    "rebase": (rebase.start, "VERSION"),
+    "rebase-continue": (rebase.resume, None),
+    "rebase-abort": (rebase.abort, None),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m patchset", description=__doc__)
     parser.add_argument("command", choices=COMMANDS)
-    COMMANDS[parser.parse_args().command]()
+    parser.add_argument("arguments", nargs="*")
+    options = parser.parse_args()
+    command, takes = COMMANDS[options.command]
+    arguments = [argument for argument in options.arguments if argument.strip()]
+    if takes != "*" and len(arguments) != bool(takes):
+        raise PatchsetError(f"Usage: make {options.command} {f'{takes}=...' if takes else ''}")
+    command(arguments) if takes == "*" else command(*arguments)

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
@@ -35,29 +36,38 @@ def folder(stock: Distribution) -> Path:
     return Path(str(stock.locate_file("transformers")))
 
 
+def digest_of(stock: Distribution) -> str:
+    return digest(files_under(folder(stock)), folder(stock))
+
+
 def copy(stock: Distribution, destination: Path) -> None:
-    source = folder(stock)
-    found = digest(files_under(source), source)
-    if found != SHA256:
+    if (found := digest_of(stock)) != SHA256:
         raise PatchsetError(
-            f"{source} is not the pinned upstream, transformers {VERSION}: its digest is {found}, "
+            f"{folder(stock)} is not the pinned upstream, transformers {VERSION}: its digest is {found}, "
             f"and pyproject.toml has {SHA256}."
         )
-    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_unchecked(stock, destination)
 
 
-def installed(path: list[str] = sys.path) -> Distribution:
+def copy_unchecked(stock: Distribution, destination: Path) -> None:
+    shutil.copytree(folder(stock), destination, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+
+
+def installed() -> Distribution:
     """Stock upstream, as an installer put it there for the build."""
-    for candidate in importlib.metadata.distributions(name="transformers", path=path):
+    for candidate in importlib.metadata.distributions(name="transformers"):
         if candidate.version == VERSION:
             return candidate
     raise PatchsetError(f"The build needs stock upstream. Leave build isolation on, or install {REQUIREMENT} first.")
 
 
-def fetched() -> Distribution:
-    """Stock upstream in a folder of its own, for `tree/` and for comparisons."""
-    target = ROOT / "build" / f"stock-{VERSION}"
+def fetched(version: str = VERSION) -> Distribution:
+    """A stock release in a folder of its own, for `tree/` and for comparisons."""
+    if not re.fullmatch(r"\d+(\.\w+)+", version):
+        raise PatchsetError(f"{version!r} is not a version of transformers, such as {VERSION}.")
+    target = ROOT / "build" / f"stock-{version}"
     if not target.exists():
-        install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(target), REQUIREMENT]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    return installed([str(target)])
+        install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", target, f"transformers==={version}"]
+        if subprocess.run([sys.executable, "-m", "pip", *map(str, install)]).returncode:
+            raise PatchsetError(f"pip could not fetch transformers {version}.")
+    return next(iter(importlib.metadata.distributions(name="transformers", path=[str(target)])))

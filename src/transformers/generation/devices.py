@@ -1,9 +1,4 @@
-"""
-The device rule of `generate()`.
-
-The caller's main input owns the loop device: sequences, scores, processors, stop rules and results live there. Weights
-own the compute device. Tensors cross at a model call, and nowhere else.
-"""
+"""Weights own the compute device. Tensors cross to it from the loop device at a model call, and nowhere else."""
 
 from typing import Any
 
@@ -11,19 +6,6 @@ import torch
 from torch import nn
 
 from ..pytorch_utils import move_to_device
-
-
-def gather_on_loop_device(
-    inputs_tensor: torch.Tensor, model_kwargs: dict[str, Any], is_encoder_decoder: bool
-) -> tuple[torch.Tensor, dict[str, Any]]:
-    """Moves ids, masks, positions and sizes to the loop device. Features stay, as only the model reads them."""
-    # Ids that come with embeddings or pixels are the sequence that grows.
-    input_ids = None if is_encoder_decoder else model_kwargs.get("input_ids")
-    device = (inputs_tensor if input_ids is None else input_ids).device
-    for name, value in model_kwargs.items():
-        if isinstance(value, torch.Tensor) and (not value.is_floating_point() or name.endswith("mask")):
-            model_kwargs[name] = value.to(device)
-    return inputs_tensor.to(device), model_kwargs
 
 
 def move_inputs(module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -122,12 +122,12 @@ def _explain(
 
 
 def _shortfall(target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload) -> str:
-    def fits(budgets: Budgets = budgets, **changes: int) -> bool:
+    def fits(budgets: Budgets, **changes: Any) -> bool:
         return _plan(target, draft, budgets, replace(workload, **changes)) is not None
 
-    def largest(name: str, **changes: int) -> int:
+    def largest(name: str, **changes: Any) -> int:
         values = range(1, getattr(workload, name) + 1)
-        return bisect_left(values, True, key=lambda value: not fits(**changes, **{name: value}))
+        return bisect_left(values, True, key=lambda value: not fits(budgets, **changes, **{name: value}))
 
     device = max(budgets.keys() - {"disk"}, key=lambda device: (device != "cpu", budgets[device], str(device)))
     enough = sum(Packer(model, workload).whole for model in (target, draft) if model)

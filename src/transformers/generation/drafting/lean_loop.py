@@ -3,13 +3,30 @@
 from contextlib import ExitStack
 from typing import Any
 
+from ...utils import logging
+from ..configuration_utils import GenerationConfig
 from . import draft_cache, ranks
+from .candidate_loop import NEEDS_PLAIN_DRAFT
 from .decoding import Decoding
 from .draft import Proposal
 from .measured import MeasuredSchedule
 from .overlap import Overlap, obstacle_to_overlap
 from .ragged import RaggedRows, can_run_ragged
-from .settings import warn_takes_turns
+
+
+logger = logging.get_logger(__name__)
+
+
+def warn_takes_turns(reason: str) -> None:
+    logger.warning_once(f"`assistant_overlap` is ignored, and the draft takes turns with the target: {reason}.")
+
+
+def refuse_lean_options(generation_config: GenerationConfig, assistant_cache: Any) -> None:
+    """For the drafts that run in the other loop."""
+    if assistant_cache is not None:
+        raise ValueError(f"`assistant_cache` {NEEDS_PLAIN_DRAFT}.")
+    if generation_config.assistant_overlap:
+        warn_takes_turns(f"overlap {NEEDS_PLAIN_DRAFT}")
 
 
 class LeanLoop:

@@ -44,6 +44,8 @@ class Stepper:
         kwargs: The other inputs of the model. Masks and positions cover the first `settled` tokens.
     """
 
+    _parts: list[torch.Tensor]
+
     def __init__(
         self, model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, Any], generation_config: GenerationConfig
     ) -> None:
@@ -88,7 +90,8 @@ class Stepper:
 
     @ids.setter
     def ids(self, ids: torch.Tensor) -> None:
-        self._parts, self.length = [ids], ids.shape[1]
+        self._parts = [ids]
+        self.length = ids.shape[1]
 
     def append(self, tokens: torch.Tensor) -> None:
         """`tokens` must be on the device of `ids`."""

@@ -1,0 +1,79 @@
+"""What we rely on in torch and accelerate that they do not promise. A change there fails here, by name."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+from accelerate import dispatch_model
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch.overrides:_get_current_function_mode",
+        "torch.overrides:_get_current_function_mode_stack",
+        "torch.overrides:_pop_mode_temporarily",
+        "torch.overrides:_push_mode",
+        "torch.overrides:_pop_mode",
+        "torch:Tensor._base",
+        # Of the simulated GPUs and the benchmark alone:
+        "torch:_C._functorch.is_functorch_wrapped_tensor",
+        "torch:_C._functorch.get_unwrapped",
+        "torch.utils._device:_device_constructors",
+        "torch.utils._device:CURRENT_DEVICE",
+        "torch.utils.checkpoint:_allowed_determinism_checks_to_fns",
+        "torch.utils._python_dispatch:TorchDispatchMode",
+        "torch.utils._pytree:tree_leaves",
+    ],
+)
+def test_name_exists(name):
+    module, path = name.split(":")
+    *parents, last = path.split(".")
+    assert hasattr(functools.reduce(getattr, parents, importlib.import_module(module)), last)
+
+
+def test_module_keeps_its_parts_in__modules__parameters_and__buffers():
+    norm = nn.BatchNorm1d(1)
+    assert nn.Sequential(norm)._modules == {"0": norm}
+    assert "weight" in norm._parameters and "running_mean" in norm._buffers
+
+
+def test_a_mode_sees_attribute_reads_as__get__():
+    class Names(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func.__name__, func.__self__.__name__
+
+    tensor = torch.ones(1, 1)
+    with Names():
+        seen = tensor.T
+    assert seen == ("__get__", "T")
+
+
+def test_a_hook_is__hf_hook_and_calls__old_forward():
+    module, hook = nn.Identity(), AlignDevicesHook("cpu")
+    add_hook_to_module(module, hook)
+    module._old_forward = lambda _: "replaced"
+    assert module._hf_hook is hook and module(0) == "replaced"
+    assert {"execution_device", "offload", "weights_map", "place_submodules"} <= vars(hook).keys()
+    assert add_hook_to_module(module, AlignDevicesHook(), append=True)._hf_hook.hooks[0] is hook
+
+
+def test_removing_a_hook_deletes_what_has__accelerate_added_attribute():
+    module = nn.Identity()
+    module.extra = functools.partial(print)
+    module.extra._accelerate_added_attribute = True
+    assert not hasattr(remove_hook_from_module(module), "extra")
+
+
+def test_dispatch_model_assigns_hf_device_map_after_the_hooks():
+    hooked = []
+
+    class Model(nn.Sequential):
+        hf_device_map = property(fset=lambda self, _: hooked.append(hasattr(self[0], "_hf_hook")))
+
+    dispatch_model(Model(nn.Linear(1, 1)), {"0": "cpu"}, force_hooks=True)
+    assert hooked == [True]

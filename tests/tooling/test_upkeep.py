@@ -1,0 +1,91 @@
+"""`make prove`, `make pr` and `make rebase`."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from patchset import PACKAGE, ROOT, imports, package, prove, pull_request, series, upstream
+
+
+pytestmark = pytest.mark.native
+
+PATCH = "reorder-each-linear-attention-state-on-its-own-device"
+CHANGED_LINE = "self.conv_states[i].index_select(0, beam_idx.to(self.device))"
+
+
+def test_no_later_patch_undoes_an_earlier_one(tmp_path):
+    package.assemble(upstream.fetched(), tmp_path / "whole")
+    for patch in series.read():
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        for file in patch.files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(tmp_path / "whole" / file, folder / file)
+        prove.take_out(patch, folder)
+        assert all((folder / file).read_bytes() != (tmp_path / "whole" / file).read_bytes() for file in patch.files)
+
+
+def test_the_tests_of_a_patch_need_none_of_our_tools():
+    tools = [f"{word} {path.stem}" for path in (ROOT / "utils").iterdir() for word in ("import", "from")]
+    tests = {Path(test.partition("::")[0]) for patch in series.read() for test in patch.trailers("Test")}
+    for path in [*tests, *imports.needed_by((test, (ROOT / test).read_text()) for test in tests)]:
+        assert [tool for tool in tools if f"\n{tool}" in (ROOT / path).read_text()] == [], path
+
+
+def test_prove_names_a_needless_patch(checkout):
+    patch = checkout.folder / "patches" / f"{PATCH}.patch"
+    (test,) = series.find(PATCH).trailers("Test")
+    patch.write_text(
+        patch.read_text().replace(test, "tests/simulator/test_memory.py::test_memory_is_taken_and_given_back")
+    )
+    result = checkout.patchset("prove", PATCH, "let-logits-processors-follow-the-scores-device")
+    assert result.returncode != 0
+    assert f"{PATCH}.patch is needless" in result.stdout and "scores-device.patch is needed" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["run-guidance-with-inputs-on-any-device"])
+def test_a_mailbox_applies_to_a_pristine_tree_and_its_tests_pass(checkout, tmp_path, name):
+    assert checkout.patchset("pr", name).returncode == 0
+    pristine = tmp_path / "upstream"
+    upstream.copy(upstream.fetched(), pristine / PACKAGE)
+    (pristine / "tests").mkdir()
+    (pristine / "tests" / "__init__.py").touch()
+    for command in (["init"], ["add", "--all"], ["commit", "-m", "upstream"]):
+        checkout.git("-C", pristine, *command)
+
+    checkout.git("-C", pristine, "am", "-3", checkout.folder / "build" / "pr" / f"{name}.mbox")
+
+    tests = [pull_request.exported_test(test) for test in series.find(name).trailers("Test")]
+    result = prove.run_tests(pristine / "src", tests, "-p", "simulated_gpus.pytest_plugin", root=pristine)
+    assert result.returncode == 0, result.stdout
+    assert not (pristine / PACKAGE / "generation" / "drafting").exists()
+    description = (checkout.folder / "build" / "pr" / f"{name}.md").read_text()
+    assert all(part in description for part in (tests[0], "def test_", series.find(name).reason, "logits_process.py"))
+
+
+def test_rebase_stops_at_a_conflict_and_aborts_or_goes_on(checkout):
+    release = checkout.folder / "build" / "stock-99.0"
+    shutil.copytree(upstream.folder(upstream.fetched()).parent, release, ignore=shutil.ignore_patterns("__pycache__"))
+    file = release / "transformers" / "cache_utils.py"
+    file.write_text(file.read_text().replace(CHANGED_LINE, "self.conv_states[i][beam_idx]"))
+    project = checkout.folder / "pyproject.toml"
+    before = checkout.patches(), project.read_text()
+
+    stopped = checkout.patchset("rebase", "99.0")
+    assert stopped.returncode != 0 and "cache_utils.py" in stopped.stdout and "make rebase-continue" in stopped.stdout
+    assert checkout.patchset("rebase-continue").returncode != 0
+    assert checkout.patchset("rebase-abort").returncode == 0
+    assert (checkout.patches(), project.read_text()) == before
+    assert checkout.patchset("check").returncode == 0
+
+    checkout.patchset("rebase", "99.0")
+    checkout.git("-C", "tree", "reset", "--hard")
+    assert checkout.patchset("rebase-continue").returncode == 0
+    assert before[0].keys() - checkout.patches().keys() == {f"{PATCH}.patch"}
+    assert "transformers===99.0" in project.read_text()
+    script = (
+        "import pathlib, patchset.package as p, patchset.upstream as u; p.assemble(u.fetched(), pathlib.Path('out'))"
+    )
+    checkout.succeed(sys.executable, "-c", script, PYTHONPATH="utils")

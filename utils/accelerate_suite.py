@@ -1,0 +1,64 @@
+"""Runs accelerate's `test_big_modeling.py` on simulated GPUs. A test that passes on stock must pass on ours."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from patchset import ROOT, upstream
+
+
+def fetch_tests() -> Path:
+    """From the sdist of the installed version."""
+    version = importlib.metadata.version("accelerate")
+    folder = ROOT / "build" / f"accelerate-{version}"
+    if not folder.exists():
+        download = ["download", "--quiet", "--no-deps", "--no-binary=accelerate", "--dest", str(folder.parent)]
+        subprocess.run([sys.executable, "-m", "pip", *download, f"accelerate=={version}"], check=True)
+        with tarfile.open(f"{folder}.tar.gz") as archive:
+            archive.extractall(folder.parent, filter="data")
+    return folder
+
+
+def start(folder: Path, report: Path, path: list[str]) -> subprocess.Popen:
+    options = ["-q", "-p", "simulated_gpus.pytest_plugin", "--simulated-gpus=4", f"--junit-xml={report}"]
+    return subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            *options,
+            "-c",
+            os.devnull,
+            f"--rootdir={folder}",
+            "--noconftest",
+            "tests/test_big_modeling.py",
+        ],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "RUN_SLOW": "1", "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.DEVNULL,
+    )
+
+
+def main() -> int:
+    folder = fetch_tests()
+    ours = [str(Path(path).resolve()) for path in os.environ["PYTHONPATH"].split(os.pathsep)]
+    paths = {"stock": [str(upstream.folder(upstream.fetched()).parent), *ours], "ours": ours}
+    for process in [start(folder, folder / f"{name}.xml", path) for name, path in paths.items()]:
+        process.wait()
+
+    passed = {}
+    for name in paths:
+        cases = list(ElementTree.parse(folder / f"{name}.xml").iter("testcase"))
+        passed[name] = {case.attrib["name"] for case in cases if len(case) == 0}
+        print(f"{name}: {len(passed[name])} of {len(cases)} pass")
+    for test in sorted(broken := passed["stock"] - passed["ours"]):
+        print(f"Passes on stock alone: {test}")
+    return int(bool(broken) or not passed["stock"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

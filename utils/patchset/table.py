@@ -1,0 +1,23 @@
+"""The page of the docs that lists the patches, from their headers."""
+
+from . import ROOT
+from .series import Patch
+
+
+PAGE = ROOT / "docs" / "patch-list.md"
+
+
+def render(patches: list[Patch]) -> str:
+    lines = [
+        "# The patches",
+        "",
+        "`make patches` writes this page from the patches' headers. Together they add and remove "
+        f"{sum(patch.changed_lines for patch in patches):,} lines of upstream.",
+        "",
+        "| Patch | Why | Lines | Forwarded |",
+        "|---|---|---|---|",
+    ]
+    for patch in patches:
+        reason, status = " ".join(patch.reason.split()).replace("|", r"\|"), " ".join(patch.trailers("Forwarded"))
+        lines.append(f"| [{patch.subject}](../patches/{patch.name}) | {reason} | {patch.changed_lines} | {status} |")
+    return "\n".join(lines) + "\n"
