@@ -17,7 +17,7 @@ def fine_tune(model, **arguments):
     rows = [{"input_ids": ids, "labels": ids} for ids in tiny_inputs(model, 4)["input_ids"]]
     settings = {"max_steps": 3, "learning_rate": 0.1, "optim": "sgd", "logging_steps": 1, "report_to": "none"}
     arguments = TrainingArguments(
-        scratch_folder(), per_device_train_batch_size=2, disable_tqdm=True, **settings, **arguments
+        scratch_folder(), per_device_train_batch_size=2, disable_tqdm=True, save_strategy="no", **settings, **arguments
     )
     arguments._n_gpu = 1  # or a model on one GPU would be copied to all of them
     trainer = Trainer(tuned, arguments, train_dataset=rows)

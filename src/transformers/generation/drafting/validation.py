@@ -8,7 +8,7 @@ from .settings import draft_config
 
 
 # These return no cache, or cannot continue theirs by several tokens at once.
-WITHOUT_BLOCK_STEPS = ("blt", "cpmant", "openai-gpt", "prophetnet", "recurrent_gemma", "xlm")
+WITHOUT_BLOCK_STEPS = ("blt", "cpmant", "kyutai_speech_to_text", "openai-gpt", "prophetnet", "recurrent_gemma", "xlm")
 # These can take back only their latest pass, which is enough for a draft and not for a target.
 WITHOUT_STATE_HISTORY = ("zamba", "zaya")
 
