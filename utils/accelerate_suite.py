@@ -23,22 +23,14 @@ def fetch_tests() -> Path:
     return folder
 
 
-def start(folder: Path, report: Path, path: list[str]) -> subprocess.Popen:
-    options = ["-q", "-p", "simulated_gpus.pytest_plugin", "--simulated-gpus=4", f"--junit-xml={report}"]
-    return subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            *options,
-            "-c",
-            os.devnull,
-            f"--rootdir={folder}",
-            "--noconftest",
-            "tests/test_big_modeling.py",
-        ],
+def run(folder: Path, report: Path, path: list[str]) -> None:
+    simulation = ["-p", "simulated_gpus.pytest_plugin", "--simulated-gpus=4"]
+    isolation = ["-c", os.devnull, f"--rootdir={folder}", "--noconftest"]
+    report.unlink(missing_ok=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", *simulation, *isolation, f"--junit-xml={report}", "tests/test_big_modeling.py"],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "RUN_SLOW": "1", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "RUN_SLOW": "1"},
         stdout=subprocess.DEVNULL,
     )
 
@@ -47,8 +39,9 @@ def main() -> int:
     folder = fetch_tests()
     ours = [str(Path(path).resolve()) for path in os.environ["PYTHONPATH"].split(os.pathsep)]
     paths = {"stock": [str(upstream.folder(upstream.fetched()).parent), *ours], "ours": ours}
-    for process in [start(folder, folder / f"{name}.xml", path) for name, path in paths.items()]:
-        process.wait()
+    # In turn: the tests of tied weights fill much of the memory.
+    for name, path in paths.items():
+        run(folder, folder / f"{name}.xml", path)
 
     passed = {}
     for name in paths:
