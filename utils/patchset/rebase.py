@@ -61,7 +61,7 @@ def _merge(*arguments: str) -> None:
         if not _is_stopped():
             raise
         subject = git(tree.FOLDER, "log", "-1", "--format=%s", "REBASE_HEAD").strip()
-        files = git(tree.FOLDER, "diff", "--name-only")
+        files = git(tree.FOLDER, "diff", "--name-only", "--diff-filter=U")
         raise PatchsetError(f'"{subject}" conflicts in:\n{files}{INSTRUCTIONS}') from None
     _finish()
 
