@@ -20,7 +20,9 @@ SAMPLE = {
     "tensors that no hook moves": ["causal/prophetnet", "image-text/molmo3"],
     "an activation shared by the process": ["causal/xlm"],
     "recurrent states": ["causal/falcon_h1", "causal/jamba"],
+    "an image in the text's cache": ["image-text/mllama"],
 }
+WITHOUT_DRAFT = {"image-text/blip", "image-text/molmo3", "causal/prophetnet", "causal/xlm"}
 
 
 @pytest.mark.parametrize("name", [name for names in SAMPLE.values() for name in names])
@@ -33,4 +35,5 @@ def test_sample(name):
 
     assert result.unbuilt is None
     assert "loss" not in result.unsupported
+    assert ("draft" in result.unsupported) == (name in WITHOUT_DRAFT)
     assert {(place, fault) for place, faults in result.faults.items() for fault in faults.values() if fault} == set()

@@ -76,6 +76,8 @@ class Stepper:
             or hasattr(model.config, "num_logits_to_keep")
         )
         self._plain_steps: PlainSteps | None = None
+        # Mllama keeps an image's keys in the same cache as the text's.
+        self._image_layers = getattr(model.config.get_text_config(decoder=True), "cross_attention_layers", None)
 
     @property
     def cache(self) -> Any:
@@ -117,7 +119,11 @@ class Stepper:
 
     def rewind_cache(self, length: int) -> None:
         """A sliding or recurrent layer can do this once per recorded stretch."""
-        if self.is_prefilled:
+        if self.is_prefilled and self._image_layers:
+            for index, layer in enumerate(self.cache.layers):
+                if index not in self._image_layers:
+                    layer.crop(min(length - self.seen, 0))
+        elif self.is_prefilled:
             self.cache.crop(min(length - self.seen, 0))
         self.seen = min(self.seen, length)
 
