@@ -26,9 +26,18 @@ def fetch_tests() -> Path:
 def run(folder: Path, report: Path, path: list[str]) -> None:
     simulation = ["-p", "simulated_gpus.pytest_plugin", "--simulated-gpus=4"]
     isolation = ["-c", os.devnull, f"--rootdir={folder}", "--noconftest"]
+    tests = "tests/test_big_modeling.py"
     report.unlink(missing_ok=True)
     subprocess.run(
-        [sys.executable, "-m", "pytest", *simulation, *isolation, f"--junit-xml={report}", "tests/test_big_modeling.py"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            *simulation,
+            *isolation,
+            f"--junit-xml={report}",
+            "tests/test_big_modeling.py",
+        ],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "RUN_SLOW": "1"},
         stdout=subprocess.DEVNULL,

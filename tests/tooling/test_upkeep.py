@@ -2,12 +2,11 @@
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from patchset import PACKAGE, ROOT, imports, package, prove, pull_request, series, upstream
+from patchset import PACKAGE, ROOT, imports, package, prove, pull_request, series, subset, upstream
 
 
 pytestmark = pytest.mark.native
@@ -18,13 +17,17 @@ CHANGED_LINE = "self.conv_states[i].index_select(0, beam_idx.to(self.device))"
 
 def test_no_later_patch_undoes_an_earlier_one(tmp_path):
     package.assemble(upstream.fetched(), tmp_path / "whole")
-    for patch in series.read():
-        folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        for file in patch.files:
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(tmp_path / "whole" / file, folder / file)
-        prove.take_out(patch, folder)
-        assert all((folder / file).read_bytes() != (tmp_path / "whole" / file).read_bytes() for file in patch.files)
+    patches = series.read()
+    files = sorted({file for patch in patches for file in patch.files})
+
+    subset.write(files, patches, tmp_path / "all")  # raises if one does
+    subset.write(files, [], tmp_path / "none")
+
+    for file in files:
+        stock = upstream.folder(upstream.fetched()) / Path(file).relative_to(PACKAGE)
+        assert (tmp_path / "none" / file).read_bytes() == stock.read_bytes()
+        # The build adds a first line.
+        assert (tmp_path / "all" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes().partition(b"\n")[2]
 
 
 def test_the_tests_of_a_patch_need_none_of_our_tools():

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from . import ROOT, PatchsetError, package, series, upstream
-from .git import git
+from . import ROOT, PatchsetError, package, series, subset, upstream
 from .series import Patch
 
 
@@ -28,19 +27,12 @@ def run_tests(source: Path, tests: list[str], *options: str, root: Path = ROOT) 
     )
 
 
-def take_out(patch: Patch, folder: Path) -> None:
-    """Later patches may have changed the lines around it, but not its own."""
-    git(
-        folder, "apply", "--reverse", "-C0", "--unidiff-zero", patch.path, failure=f"A later patch undoes {patch.name}"
-    )
-
-
 def _verdict_without(patch: Patch, whole: Path) -> str | None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        # Links, with the compiled files: git writes a new file for each that it changes.
+        # Links, with the compiled files.
         shutil.copytree(whole / "src", folder / "src", copy_function=os.link)
-        take_out(patch, folder)
+        subset.write(patch.files, [other for other in series.read() if other != patch], folder)
         result = run_tests(folder / "src", patch.trailers("Test"), "--exitfirst")
     verdicts = {pytest.ExitCode.TESTS_FAILED: None, pytest.ExitCode.OK: "is needless: its tests pass without it"}
     # Tests that do not even load show nothing about the patch.

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from . import PACKAGE, ROOT, imports, series, upstream
+from . import PACKAGE, ROOT, imports, series, subset, upstream
 from .git import git
 from .series import Patch
 
@@ -33,9 +33,8 @@ def _test_files(patch: Patch) -> list[Path]:
     return files + [path.relative_to(ROOT) for path in (ROOT / "tests" / "fixtures").iterdir() if path.name in text]
 
 
-def _commit(patch: Patch, folder: Path, with_tests: bool) -> None:
-    # The patches before it that are left out may have changed the lines around it.
-    git(folder, "apply", "-C0", "--unidiff-zero", patch.path, failure=f"{patch.name} needs a `Depends:` line")
+def _commit(patch: Patch, earlier: list[Patch], folder: Path, with_tests: bool) -> None:
+    subset.write(patch.files, [*earlier, patch], folder)
     modules = imports.needed_by((Path(file), (folder / file).read_text(encoding="utf-8")) for file in patch.files)
     _copy([(module, module) for module in modules], folder)
     if with_tests:
@@ -77,8 +76,8 @@ def write(name: str) -> None:
         git(folder, "init")
         git(folder, "add", "--all")
         git(folder, "commit", "--message", "upstream")
-        for each in [*dependencies, patch]:
-            _commit(each, folder, with_tests=each is patch)
+        for index, each in enumerate([*dependencies, patch]):
+            _commit(each, dependencies[:index], folder, with_tests=each is patch)
         # With the ids of upstream's files, which `git am -3` needs once they have changed.
         mailbox = git(
             folder, "format-patch", "--stdout", "--full-index", "--no-signature", f"-{len(dependencies) + 1}"
