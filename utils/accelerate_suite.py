@@ -29,15 +29,7 @@ def run(folder: Path, report: Path, path: list[str]) -> None:
     tests = "tests/test_big_modeling.py"
     report.unlink(missing_ok=True)
     subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            *simulation,
-            *isolation,
-            f"--junit-xml={report}",
-            "tests/test_big_modeling.py",
-        ],
+        [sys.executable, "-m", "pytest", *simulation, *isolation, f"--junit-xml={report}", tests],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "RUN_SLOW": "1"},
         stdout=subprocess.DEVNULL,

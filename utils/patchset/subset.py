@@ -29,11 +29,11 @@ def _changes(patch: Patch, file: str) -> Iterator[tuple[int, str]]:
         position += row.startswith((" ", "-"))
 
 
-def _history(file: str) -> list[Line]:
+def _history(file: str, stock: Path, patches: list[Patch]) -> list[Line]:
     """Every line that the file has at any point of the series."""
-    source = upstream.folder(upstream.fetched()) / Path(file).relative_to(PACKAGE)
+    source = stock / Path(file).relative_to(PACKAGE)
     lines = [Line(text) for text in source.read_text(encoding="utf-8").split("\n")]
-    for patch in series.read():
+    for patch in (patch for patch in patches if file in patch.files):
         live = [line for line in lines if line.removed_by is None]
         added: dict[Line | None, list[Line]] = defaultdict(list)
         for position, row in _changes(patch, file):
@@ -49,8 +49,10 @@ def _history(file: str) -> list[Line]:
 
 def write(files: list[str], patches: Collection[Patch], folder: Path) -> None:
     names = {patch.name for patch in patches}
+    stock, all_patches = upstream.folder(upstream.fetched()), series.read()
     for file in files:
-        kept = [line for line in _history(file) if line.added_by in {None, *names} and line.removed_by not in names]
+        lines = _history(file, stock, all_patches)
+        kept = [line for line in lines if line.added_by in {None, *names} and line.removed_by not in names]
         path = folder / file
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # it may be a link to a file that must not change
