@@ -13,19 +13,20 @@ from transformers import DynamicCache
 from transformers.placement import safety_net
 
 
-STEPS = 300
+STEPS = 100
 
 
 def split_model(has_net: bool) -> Any:
     from accelerate import dispatch_model
 
-    # Without two GPUs, two names for the CPU get the same hooks and the same net.
+    # Without two GPUs, two names for the CPU get the same hooks, and `_mixes_devices` gets the same net.
     first, second = (0, 1) if torch.cuda.device_count() > 1 else ("cpu", torch.device("cpu"))
     model = random_llama(49_152, tie_word_embeddings=False, **DRAFT_SIZES)
+    model.model._mixes_devices = True
     device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "lm_head"], first) | {"model.norm": second}
     device_map |= {f"model.layers.{layer}": first if layer < 15 else second for layer in range(30)}
     with mock.patch.dict(os.environ, {safety_net.OFF_SWITCH: str(int(has_net))}):
-        return dispatch_model(model, device_map)
+        return dispatch_model(model, device_map, main_device=first)
 
 
 @torch.no_grad()
