@@ -34,11 +34,14 @@ def _verdict_without(patch: Patch, whole: Path) -> str | None:
         shutil.copytree(whole / "src", folder / "src", copy_function=os.link)
         subset.write(patch.files, [other for other in series.read() if other != patch], folder)
         result = run_tests(folder / "src", patch.trailers("Test"), "--exitfirst")
-    verdicts = {pytest.ExitCode.TESTS_FAILED: None, pytest.ExitCode.OK: "is needless: its tests pass without it"}
     # Tests that do not even load show nothing about the patch.
     is_loaded = "error during collection" not in result.stdout and "errors during collection" not in result.stdout
-    verdict = verdicts.get(result.returncode, "?") if is_loaded else "?"  # type: ignore[call-overload]
-    verdict = f"has tests that do not run without it:\n{result.stdout[-1500:]}" if verdict == "?" else verdict
+    if is_loaded and result.returncode == pytest.ExitCode.TESTS_FAILED:
+        verdict = None
+    elif is_loaded and result.returncode == pytest.ExitCode.OK:
+        verdict = "is needless: its tests pass without it"
+    else:
+        verdict = f"has tests that do not run without it:\n{result.stdout[-1500:]}"
     print(f"{patch.name} {verdict or 'is needed'}", flush=True)
     return verdict
 
