@@ -1,6 +1,12 @@
-"""Runs each patch's tests with and without it. After a rebase, this names the patches that are needless."""
+"""
+Runs each patch's tests with and without it. After a rebase, this names the patches that are needless.
 
+Each is tried as a pull request would be: on pristine upstream, with only the patches that it depends on.
+"""
+
+import compileall
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from . import ROOT, PatchsetError, package, series, subset, upstream
+from . import PACKAGE, ROOT, PatchsetError, series, subset, upstream
 from .series import Patch
 
 
@@ -27,36 +33,35 @@ def run_tests(source: Path, tests: list[str], *options: str, root: Path = ROOT) 
     )
 
 
-def _verdict_without(patch: Patch, whole: Path) -> str | None:
+def _run_with(patches: list[Patch], tests: list[str], stock: Path) -> subprocess.CompletedProcess:
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        # Links, with the compiled files.
-        shutil.copytree(whole / "src", folder / "src", copy_function=os.link)
-        subset.write(patch.files, [other for other in series.read() if other != patch], folder)
-        result = run_tests(folder / "src", patch.trailers("Test"), "--exitfirst")
+        shutil.copytree(stock, Path(temporary, PACKAGE), copy_function=os.link)
+        subset.apply(patches, Path(temporary))
+        return run_tests(Path(temporary, "src"), tests, "--exitfirst")
+
+
+def _problem(patch: Patch, stock: Path) -> str | None:
+    tests, earlier = patch.trailers("Test"), series.dependencies(patch)
+    if (result := _run_with([*earlier, patch], tests, stock)).returncode:
+        return f"fails its tests, or lacks a `Depends:` line:\n{result.stdout[-1500:]}"
+    result = _run_with(earlier, tests, stock)
+    if result.returncode == pytest.ExitCode.OK:
+        return "is needless: its tests pass without it"
     # Tests that do not even load show nothing about the patch.
-    is_loaded = "error during collection" not in result.stdout and "errors during collection" not in result.stdout
-    if is_loaded and result.returncode == pytest.ExitCode.TESTS_FAILED:
-        verdict = None
-    elif is_loaded and result.returncode == pytest.ExitCode.OK:
-        verdict = "is needless: its tests pass without it"
-    else:
-        verdict = f"has tests that do not run without it:\n{result.stdout[-1500:]}"
-    print(f"{patch.name} {verdict or 'is needed'}", flush=True)
-    return verdict
+    if result.returncode != pytest.ExitCode.TESTS_FAILED or "during collection" in result.stdout:
+        return f"has tests that do not run without it:\n{result.stdout[-1500:]}"
+    return None
 
 
 def prove(names: list[str]) -> None:
     patches = [series.find(name) for name in names] or series.read()
-    with tempfile.TemporaryDirectory() as temporary:
-        whole = Path(temporary)
-        package.assemble(upstream.fetched(), whole)
-        tests = sorted({test for patch in patches for test in patch.trailers("Test")})
-        result = run_tests(whole / "src", tests, "--numprocesses=auto", "--maxprocesses=8")
-        if result.returncode:
-            raise PatchsetError(f"The tests fail with all patches:\n{result.stdout[-4000:]}")
-        print(f"With all patches: {result.stdout.splitlines()[-1]}", flush=True)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            verdicts = list(pool.map(lambda patch: _verdict_without(patch, whole), patches))
-    if unproven := [patch.name for patch, verdict in zip(patches, verdicts) if verdict]:
-        raise PatchsetError(f"No test needs these patches: {', '.join(unproven)}")
+    unproven = []
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        stock = Path(temporary)
+        upstream.copy(upstream.fetched(), stock)
+        compileall.compile_dir(stock, quiet=1, rx=re.compile(r"/models/(?!auto/)"))  # once, for all runs to link to
+        for patch, problem in zip(patches, pool.map(lambda patch: _problem(patch, stock), patches)):
+            print(f"{patch.name} {problem or 'is needed'}", flush=True)
+            unproven += [patch.name] * bool(problem)
+    if unproven:
+        raise PatchsetError(f"These patches are not proven: {', '.join(unproven)}")

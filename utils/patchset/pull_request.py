@@ -19,12 +19,6 @@ def exported_test(test: str | Path) -> str:
     return (TEST_FOLDER / Path(test).relative_to("tests")).as_posix()
 
 
-def _copy(files: list[tuple[Path, Path]], folder: Path) -> None:
-    for source, destination in files:
-        (folder / destination).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(ROOT / source, folder / destination)
-
-
 def _test_files(patch: Patch) -> list[Path]:
     tests = {Path(test.partition("::")[0]) for test in patch.trailers("Test")}
     needed = imports.needed_by((test, (ROOT / test).read_text(encoding="utf-8")) for test in tests)
@@ -34,11 +28,10 @@ def _test_files(patch: Patch) -> list[Path]:
 
 
 def _commit(patch: Patch, earlier: list[Patch], folder: Path, with_tests: bool) -> None:
-    subset.write(patch.files, [*earlier, patch], folder)
-    modules = imports.needed_by((Path(file), (folder / file).read_text(encoding="utf-8")) for file in patch.files)
-    _copy([(module, module) for module in modules], folder)
-    if with_tests:
-        _copy([(file, Path(exported_test(file))) for file in _test_files(patch)], folder)
+    subset.apply([*earlier, patch], folder)
+    for file in _test_files(patch) if with_tests else ():
+        (folder / exported_test(file)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / file, folder / exported_test(file))
     git(folder, "add", "--all")
     git(folder, "commit", "--message", f"{patch.subject}\n\n{patch.reason}")
 

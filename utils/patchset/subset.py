@@ -1,12 +1,13 @@
 """Upstream's files with only some of the patches, which `git apply` cannot give where two touch adjacent lines."""
 
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import PACKAGE, PatchsetError, series, upstream
+from . import PACKAGE, ROOT, PatchsetError, imports, series, upstream
 from .series import Patch
 
 
@@ -57,3 +58,12 @@ def write(files: list[str], patches: Collection[Patch], folder: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # it may be a link to a file that must not change
         path.write_bytes("\n".join(line.text for line in kept).encode())
+
+
+def apply(patches: Collection[Patch], folder: Path) -> None:
+    """Gives the upstream in `folder` these patches alone, and the modules of ours that they import."""
+    files = sorted({file for patch in patches for file in patch.files})
+    write(files, patches, folder)
+    for module in imports.needed_by((Path(file), (folder / file).read_text(encoding="utf-8")) for file in files):
+        (folder / module).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / module, folder / module)
