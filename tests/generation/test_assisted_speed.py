@@ -10,6 +10,7 @@ import torch
 from parameterized import parameterized
 
 from transformers import CompileConfig, DynamicCache
+from transformers.generation.drafting.draft import Proposal
 from transformers.generation.drafting.measured import MeasuredSchedule
 from transformers.testing_utils import require_torch
 
@@ -82,7 +83,7 @@ class MeasuredScheduleTest(unittest.TestCase):
             drafted = schedule.count()
             accepted = next(i for i in count() if i == drafted or not is_right(position + i))
             cost = 50 + per_drafted_token * drafted
-            schedule.update(drafted, drafted, [accepted], drafted * step, cost)
+            schedule.update(drafted, Proposal(torch.zeros(1, drafted)), [accepted], drafted * step, cost)
             counts.append(drafted)
             position, clock = position + accepted + 1, clock + drafted * step + cost
         return counts, 50 * position / clock
@@ -107,6 +108,24 @@ class MeasuredScheduleTest(unittest.TestCase):
     def test_with_overlap_the_draft_fills_the_pass(self):
         counts, _ = self.run_schedule(lambda position: position % 7, step=12, tokens=200, overlaps=True)
         self.assertEqual(counts[-1], 4)
+
+
+@require_torch
+class SureDraftTest(ExactnessTestCase):
+    """The first two rounds of the measured schedule, which do not depend on the clock."""
+
+    @parameterized.expand([("right", 1e3, 20), ("unsure", 0.1, 2), ("wrong", -1e3, 1)])
+    def test_only_a_sure_draft_that_was_right_goes_past_its_length(self, _, logit_scale, second_length):
+        model = tiny_model("llama")
+        draft, fed = copy.deepcopy(model), []
+        draft.lm_head.weight.data *= logit_scale
+        drafting = {"assistant_model": draft, "num_assistant_tokens_schedule": "measured"}
+        drafting["assistant_confidence_threshold"] = 1e-6
+        self.assert_exact(model, tiny_inputs(model), drafting, max_new_tokens=30)
+
+        model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
+        generate(model, tiny_inputs(model), max_new_tokens=30, eos_token_id=None, **drafting)
+        self.assertEqual(fed[:2], [8 + 2, 1 + second_length])
 
 
 @pytest.mark.native

@@ -95,18 +95,23 @@ class Draft:
         self._continue_from(shared, input_ids[:, shared:])
 
     def propose(
-        self, count: int, min_confidence: float = 0.0, is_abandoned: Callable[[], bool] = bool, waits: bool = False
+        self,
+        count: int,
+        min_confidence: float = 0.0,
+        is_enough: Callable[[int, list[float]], bool] | None = None,
+        waits: bool = False,
     ) -> Proposal:
         """
-        Drafts up to `count` tokens. With `min_confidence`, it stops once each row has had a less likely one. With
-        `waits` it returns when the device has finished, so that `seconds` is the draft's true cost.
+        Drafts up to `count` tokens. With `min_confidence`, it stops once each row has had a less likely one.
+        `is_enough` can stop it too, given the number of tokens so far and their confidences. With `waits` it returns
+        when the device has finished, so that `seconds` is the draft's true cost.
         """
         start, stepper = time.perf_counter(), self.stepper
         length = stepper.length + stepper.offset
         tokens, all_scores, confidences = [self._no_tokens], [], []
         confident_rows = set(range(len(self._prompt)))
-        for _ in range(min(count, self.max_length - length + 1) if length else 0):
-            if not confident_rows or is_abandoned():
+        for drafted in range(min(count, self.max_length - length + 1) if length else 0):
+            if not confident_rows or (is_enough and is_enough(drafted, confidences)):
                 break
             logits = self._next_logits()
             if not (self.keeps_scores or min_confidence or self.processors or self.own_vocab_size > self.vocab_size):

@@ -91,16 +91,14 @@ class LeanLoop:
             outputs, checked, stood = self.overlap.advance(count, min_confidence)
             accepted = [stood]
         else:
-            checked = draft.propose(
-                min(count, (self.rows or decoding).room()), min_confidence, waits=bool(self.measured)
-            )
+            checked = self._propose(count, min_confidence)
             outputs, accepted = self._take_turn(checked)
 
         if self.measured:
             steps, seconds = draft.steps - before[0], draft.seconds - before[1]
             drafted = count if self.overlap and steps else steps
             self.measured.update(
-                drafted, len(checked), accepted, seconds * drafted / max(steps, 1), stats.target_seconds - before[2]
+                drafted, checked, accepted, seconds * drafted / max(steps, 1), stats.target_seconds - before[2]
             )
         elif len(checked) and self._adapts:
             self.generator.note_confidences(checked)
@@ -114,6 +112,16 @@ class LeanLoop:
         # Each rank has a clock of its own.
         count = self.measured.most if self.decoding.transcript.is_done else self.measured.count()
         return ranks.smallest(count, self.rank_groups, self.model.device)
+
+    def _propose(self, count: int, min_confidence: float) -> Proposal:
+        room, measured = (self.rows or self.decoding).room(), self.measured
+        if measured is None:
+            return self.draft.propose(min(count, room), min_confidence)
+
+        def is_enough(drafted: int, confidences: list[float]) -> bool:
+            return drafted >= count and not measured.is_sure(confidences)
+
+        return self.draft.propose(min(measured.most, room), min_confidence, is_enough, waits=True)
 
     def _take_turn(self, proposal: Proposal) -> tuple[Any, list[int]]:
         if self.rows:

@@ -1,7 +1,10 @@
 """`num_assistant_tokens_schedule="measured"`: the draft length that gives the most tokens per second."""
 
+import math
 from collections import defaultdict, deque
 from statistics import median
+
+from .draft import Proposal
 
 
 # Before any evidence, a drafted token stands half of the time. The guess weighs as much as this many tokens.
@@ -12,12 +15,17 @@ MEMORY = 0.9
 PROBE_SHARE = 0.015
 # Drafting has to promise this much over plain decoding, as the estimates are noisy.
 MIN_GAIN = 1.05
+# A draft goes on past its length while it gives all its tokens together this probability.
+SURE_RUN = 0.5
+# But not once the tokens to which it gave `SURE_TOKEN` have stood less than `SURE_ODDS` times as often as they fell.
+SURE_TOKEN, SURE_ODDS = 0.9, 4
 
 
 class MeasuredSchedule:
     def __init__(self, most: int, overlaps: bool) -> None:
         self.most, self.overlaps = most, overlaps
         self._accepted = self._rejected = 0.0
+        self._trust: float | None = None
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))  # by draft length
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._has_prefilled = False
@@ -25,7 +33,7 @@ class MeasuredSchedule:
 
     def count(self) -> int:
         if not self._step_seconds:
-            return min(2, self.most)
+            return min(1 if self._rejected > self._accepted else 2, self.most)
         if 0 not in self._pass_seconds:
             return 0
         # The target's cost is not linear in the length, so the length grows from those that were seen.
@@ -36,13 +44,21 @@ class MeasuredSchedule:
         probe_seconds = self._round_seconds(1) - self._round_seconds(0)
         return int(self._seconds_without_draft * PROBE_SHARE >= probe_seconds)
 
+    def is_sure(self, confidences: list[float]) -> bool:
+        """Whether a draft that has its length should go on. The average would miss an easy stretch of text."""
+        is_trusted = self._trust is not None and self._trust > -0.5
+        return is_trusted and bool(confidences) and math.prod(confidences) >= SURE_RUN
+
     def update(
-        self, drafted: int, checked: int, accepted: list[int], draft_seconds: float, pass_seconds: float
+        self, drafted: int, checked: Proposal, accepted: list[int], draft_seconds: float, pass_seconds: float
     ) -> None:
         """The draft made `drafted` tokens in this round. Of the `checked` ones, each row had its `accepted` ones."""
-        if checked:
+        if len(checked):
             self._accepted = MEMORY * self._accepted + sum(accepted) / len(accepted)
-            self._rejected = MEMORY * self._rejected + sum(count < checked for count in accepted) / len(accepted)
+            self._rejected = MEMORY * self._rejected + sum(count < len(checked) for count in accepted) / len(accepted)
+        if checked.confidences and len(accepted) == 1:
+            sure, stood = [confidence >= SURE_TOKEN for confidence in checked.confidences], accepted[0]
+            self._trust = MEMORY * (self._trust or 0) + sum(sure[:stood]) - SURE_ODDS * sum(sure[stood : stood + 1])
         # The first round also pays for the prompt, and one after a pause for the tokens that the draft missed.
         if self._has_prefilled:
             self._pass_seconds[drafted].append(pass_seconds)

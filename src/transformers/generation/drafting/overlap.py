@@ -98,7 +98,8 @@ class Overlap:
         return self.draft.propose(count, min_confidence)
 
     def _draft_rest(self, first: Future, count: int, min_confidence: float, abandoned: threading.Event) -> Proposal:
-        return self.draft.propose(count if first.result().is_confident else 0, min_confidence, abandoned.is_set)
+        count = count if first.result().is_confident else 0
+        return self.draft.propose(count, min_confidence, lambda *_: abandoned.is_set())
 
     def _submit(self, job: Any, *args: Any) -> Future:
         self._jobs.append(self._worker.submit(self._run, job, *args))
