@@ -42,7 +42,7 @@ class BatchTest(ExactnessTestCase):
         drafting = {"assistant_model": blurred(model, 0.04), **FIXED}
         self.assert_exact(model, tiny_inputs(model, 3), drafting, GREEDY[name], **ENDINGS, **TOKENS_AND_CACHE)
 
-    @parameterized.expand(product(["llama", "gpt2", "t5", "llava"], [{}, {"repetition_penalty": 1.5}]))
+    @parameterized.expand(product(["llama", "gpt2", "t5", "bart", "llava"], [{}, {"repetition_penalty": 1.5}]))
     def test_each_row_keeps_its_own_gain(self, architecture, options):
         model = tiny_model(architecture)
         inputs = tiny_inputs(model, 8, length=10)
@@ -88,7 +88,7 @@ class BatchTest(ExactnessTestCase):
 
 @require_torch_multi_gpu
 class BatchPlacementTest(unittest.TestCase):
-    @parameterized.expand(product(["llama", "t5"], [("split", "cpu", "cpu"), ("offloaded", "cut", "cuda:1")]))
+    @parameterized.expand(product(["llama", "t5", "bart"], [("split", "cpu", "cpu"), ("offloaded", "cut", "cuda:1")]))
     def test_any_placement(self, architecture, placement):
         target, draft, device = placement
         model = tiny_model(architecture)

@@ -20,7 +20,8 @@ SAMPLE = {
     "tensors that no hook moves": ["causal/prophetnet", "image-text/molmo3"],
     "an activation shared by the process": ["causal/xlm"],
     "recurrent states": ["causal/falcon_h1", "causal/jamba"],
-    "an image in the text's cache": ["image-text/mllama"],
+    "an image in the text's cache": ["image-text/mllama", "image-text/git"],
+    "positions that are taken and dropped": ["image-text/ovis2_5"],
 }
 WITHOUT_DRAFT = {"image-text/blip", "image-text/molmo3", "causal/prophetnet", "causal/xlm"}
 

@@ -34,18 +34,38 @@ def beams(model: Any, inputs: Inputs, _: Any) -> Any:
 
 
 def poor_draft(model: Any) -> Any:
-    """It is mostly wrong, so the target has to take tokens back."""
+    """It is wrong in the first row and right in the others, so the target has to take tokens back and shift rows."""
+
+    def err(_: Any, __: Any, output: Any) -> None:
+        output.logits[0].neg_()
+
     draft = copy.deepcopy(model)
-    for weight in draft.parameters():
-        weight.data = weight.data.flip(0) if weight.ndim == 2 else weight.data
+    draft.register_forward_hook(err)
     return draft
 
 
-def draft(model: Any, inputs: Inputs, cpu_draft: Any) -> Any:
+def _drafted(check: Callable[..., Any], model: Any, inputs: Inputs, cpu_draft: Any) -> Any:
     """The reference has no draft, but must be able to take one."""
     options = {"assistant_model": cpu_draft, "num_assistant_tokens": 2, "assistant_confidence_threshold": 0}
-    drafted = generate(model, inputs, None, **options)
-    return drafted if model.device.type != "cpu" else generate(model, inputs, None)
+    drafted = check(model, inputs, None, **options)
+    return drafted if model.device.type != "cpu" else check(model, inputs, None)
+
+
+def draft(model: Any, inputs: Inputs, cpu_draft: Any) -> Any:
+    return _drafted(generate, model, inputs, cpu_draft)
+
+
+def _two_rows(model: Any, inputs: Inputs, _: Any, **options: Any) -> Any:
+    """The tokens and the cached keys. To look at the scores would make the rows move together."""
+    options |= {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "return_dict_in_generate": True}
+    torch.manual_seed(0)
+    output = model.generate(**inputs, max_new_tokens=2 * NEW_TOKENS, **options)
+    layers = getattr(output.cache, "self_attention_cache", output.cache).layers
+    return [output.sequences, [getattr(layer, "keys", None) for layer in layers]]
+
+
+def batch(model: Any, inputs: Inputs, cpu_draft: Any) -> Any:
+    return _drafted(_two_rows, model, inputs, cpu_draft)
 
 
 def loss(model: Any, inputs: Inputs, _: Any) -> Any:
@@ -73,7 +93,7 @@ def checkpointing(model: Any, inputs: Inputs, _: Any) -> Any:
 
 
 CHECKS: dict[str, Callable[[Any, Inputs, Any], Any]] = {
-    check.__name__: check for check in (generate, beams, draft, loss, backward, checkpointing)
+    check.__name__: check for check in (generate, beams, draft, batch, loss, backward, checkpointing)
 }
 FORWARD_CHECKS = {"loss", "backward", "checkpointing"}
 # By model type: checks that simulated GPUs cannot run.

@@ -11,7 +11,8 @@ import torch
 from torch.nn.functional import pad
 
 from ...cache_utils import DynamicLayer
-from .plain_steps import PER_TOKEN
+from .column_positions import column_embedding, positions_less
+from .plain_steps import PER_TOKEN, is_inherited
 from .stepper import Stepper, self_attention_layers
 
 
@@ -19,7 +20,7 @@ ALIBI_MODELS = ("bloom", "mpt")
 
 
 def can_shift(stepper: Stepper) -> bool:
-    """The cache must be plain keys and values, and a token's position must not come from its column."""
+    """The cache must be plain keys and values, and a token's position must be able to differ from its column."""
     model, cache = stepper.model, getattr(stepper.cache, "self_attention_cache", stepper.cache)
     layers = self_attention_layers(cache)
     kinds: set[Any] = {type(layer) for layer in layers} or {getattr(cache, "layer_class_to_replicate", None)}
@@ -28,7 +29,19 @@ def can_shift(stepper: Stepper) -> bool:
     config = model.config.get_text_config(decoder=True)
     accepted = inspect.signature(model.forward).parameters
     is_relative = hasattr(config, "relative_attention_num_buckets") or config.model_type in ALIBI_MODELS
-    return stepper.mask_name in accepted and (is_relative or stepper.positions_name in accepted)
+    has_positions = is_relative or column_embedding(model) is not None
+    return stepper.mask_name in accepted and (
+        has_positions or (stepper.positions_name in accepted and _passes_positions_on(stepper))
+    )
+
+
+def _passes_positions_on(stepper: Stepper) -> bool:
+    """Some models take positions, but drop them when they prepare their inputs."""
+    prepare = stepper.model.prepare_inputs_for_generation
+    if is_inherited(prepare):
+        return True
+    kwargs = {stepper.positions_name: torch.zeros_like(stepper.ids)} | stepper.kwargs
+    return prepare(stepper.ids, is_first_iteration=True, **kwargs).get(stepper.positions_name) is not None
 
 
 class RowShift:
@@ -39,12 +52,16 @@ class RowShift:
         batch_size, length = stepper.ids.shape
         self.pads = [0] * batch_size
         self._prompt_length = length + stepper.offset
+        # Columns at the start of the cache that the mask does not cover, such as GIT's image. They stay in place.
+        self._unmasked: int | None = None
 
         # The inputs of the prompt, from which those of any later layout follow.
         columns = torch.arange(self._prompt_length, device=stepper.ids.device)[None]
         self._prompt: dict[str, Any] = {stepper.mask_name: torch.ones_like(columns)}
         if stepper.positions_name in inspect.signature(stepper.model.forward).parameters:
             self._prompt[stepper.positions_name] = columns
+        elif (embedding := column_embedding(stepper.model)) is not None:
+            stepper.around_step = lambda: positions_less(self.pads, embedding)
         for name in (stepper.mask_name, *PER_TOKEN):
             # Of an encoder-decoder, the others are the encoder's.
             if stepper.kwargs.get(name) is not None and (name in self._prompt or not stepper.is_encoder_decoder):
@@ -85,16 +102,20 @@ class RowShift:
         self.pads, stepper.seen = pads, seen
 
     def _shift_cache(self, moves: list[int], length: int) -> None:
-        sources: dict[torch.device, torch.Tensor] = {}
-        for layer in self_attention_layers(self.stepper.cache):
+        stepper, sources = self.stepper, dict[torch.device, torch.Tensor]()
+        if self._unmasked is None:
+            self._unmasked = stepper.cache.get_seq_length() - stepper.seen - stepper.offset
+        start, end = self._unmasked, self._unmasked + length
+        for layer in self_attention_layers(stepper.cache):
             if not layer.is_initialized:
                 continue
             if not any(moves):
-                layer.crop(min(length - layer.get_seq_length(), 0))
+                layer.crop(min(end - layer.get_seq_length(), 0))
                 continue
             device = layer.keys.device
             if device not in sources:
-                sources[device] = _sources(moves, length, device)
+                sources[device] = _sources(moves, end, device)
+                sources[device][:, :start] = torch.arange(start, device=device)
             index = sources[device].clamp(0, layer.get_seq_length() - 1)[:, None, :, None]
             layer.keys, layer.values = (s.take_along_dim(index, dim=2) for s in (layer.keys, layer.values))
 
