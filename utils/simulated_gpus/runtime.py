@@ -145,6 +145,11 @@ def _replace_device_functions(count: int, memory: int) -> None:
         is_bf16_supported=_returning(True),
         is_current_stream_capturing=_returning(False),
     )
+    for module in (torch.cuda, torch.cuda.random):  # all devices share the CPU's generator
+        vars(module).update(
+            get_rng_state=lambda *_, **__: torch.get_rng_state(),
+            set_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
+        )
     vars(torch.accelerator).update(
         shared,
         device_index=CurrentDevice,
