@@ -87,7 +87,8 @@ class Benchmark(ExitStack):
     def traffic(self) -> Iterator[Row]:
         workers = [self.start(package, ["cuda:0", "cuda:1"], "-m", "simulated_gpus", "2") for package in self.workers]
         for mode in ("greedy", "sampling"):
-            stock, ours = (self.ask(worker, "traffic", do_sample=mode == "sampling") for worker in workers)
+            arguments = {"settings": fixed(5), "do_sample": mode == "sampling"}
+            stock, ours = (self.ask(worker, "traffic", **arguments) for worker in workers)
             yield f"Host syncs per round, {mode}", f"{stock['syncs']:.1f}", f"{ours['syncs']:.1f}", "", "simulated"
             sizes = [f"{counts['bytes'] / 1000:.1f}" for counts in (stock, ours)]
             yield f"kB between devices per round, {mode}", sizes[0], sizes[1], "", "simulated"
@@ -117,7 +118,7 @@ class Benchmark(ExitStack):
         yield "Speed with a useless draft, against plain", stock, ours, "", "modelled"
 
     def batch(self) -> Iterator[Row]:
-        passes = self.ask(self.workers["ours"], "batch")
+        passes = self.ask(self.workers["ours"], "batch", settings=fixed(5))
         ours = f"{passes['together'] / passes['slowest']:.2f}"
         yield "Target passes for 8 rows, against the slowest alone", "refused", ours, "", "measured"
 
@@ -126,9 +127,8 @@ class Benchmark(ExitStack):
             ("Peak MB", "peak", 48),
             *(("Peak MB less the cache", "without_cache", n) for n in (48, 480)),
         ]:
-            stock, ours = (
-                f"{self.ask(worker, 'memory', tokens=tokens)[key] / 1e6:.1f}" for worker in self.workers.values()
-            )
+            peaks = (self.ask(worker, "memory", settings=fixed(5), tokens=tokens) for worker in self.workers.values())
+            stock, ours = (f"{peak[key] / 1e6:.1f}" for peak in peaks)
             yield f"{title}, {tokens} tokens", stock, ours, "", "measured"
 
     def checkpoints(self) -> Iterator[Row]:

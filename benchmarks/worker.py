@@ -23,10 +23,6 @@ SETUP = json.loads(sys.argv[1])
 DEVICES = SETUP["devices"]
 
 
-def fixed(count: int) -> dict[str, Any]:
-    return {"num_assistant_tokens": count, "assistant_confidence_threshold": 0}
-
-
 def run(target: Any, draft: Any, ids: torch.Tensor, tokens: int, settings: Any, **options: Any) -> Any:
     """`settings` are the draft's, or None for plain decoding, or a number for the bare loop."""
     if isinstance(settings, int):
@@ -81,17 +77,17 @@ def large(text: str, tokens: int, settings: Any) -> dict[str, Any]:
     return timed(target, draft, prompts[text], tokens, settings)
 
 
-def batch() -> dict[str, Any]:
+def batch(settings: Any) -> dict[str, Any]:
     target = tiny_pair(1, DEVICES)[0]
     draft = copy.deepcopy(target).to(DEVICES[1])
     for weight in draft.parameters():
         weight.data *= 1 + 0.03 * torch.randn_like(weight)
     rows = prompt(8)
-    passes = [timed(target, draft, ids, 64, fixed(5))["rounds"] for ids in [rows, *rows.split(1)]]
+    passes = [timed(target, draft, ids, 64, settings)["rounds"] for ids in [rows, *rows.split(1)]]
     return {"together": passes[0], "slowest": max(passes[1:])}
 
 
-def traffic(do_sample: bool) -> dict[str, Any]:
+def traffic(settings: Any, do_sample: bool) -> dict[str, Any]:
     """Per round, less what a call costs once. Only on simulated GPUs."""
     from simulated_gpus import count_traffic
 
@@ -102,7 +98,7 @@ def traffic(do_sample: bool) -> dict[str, Any]:
     for tokens in (8, 96):
         rounds.clear()
         with count_traffic() as counted:
-            run(target, draft, ids, tokens, fixed(5), do_sample=do_sample)
+            run(target, draft, ids, tokens, settings, do_sample=do_sample)
         totals.append(torch.tensor([counted.syncs, counted.bytes, len(rounds)], dtype=torch.float64))
     syncs, size, count = (totals[1] - totals[0]).tolist()
     return {"syncs": syncs / count, "bytes": size / count}
@@ -127,11 +123,11 @@ class PeakBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.now)
 
 
-def memory(tokens: int) -> dict[str, Any]:
+def memory(settings: Any, tokens: int) -> dict[str, Any]:
     target, draft = tiny_pair(0.75, DEVICES, vocab_size=49_152)
     ids = prompt()
     with PeakBytes() as counter:
-        run(target, draft, ids, tokens, fixed(5))
+        run(target, draft, ids, tokens, settings)
     cache_per_token = 2 * 2 * target.config.num_hidden_layers * target.config.hidden_size * 4
     return {"peak": counter.peak, "without_cache": counter.peak - cache_per_token * (ids.shape[1] + tokens)}
 
