@@ -9,10 +9,13 @@ from unittest import mock
 
 import torch
 from parameterized import parameterized
+from peft import PromptTuningConfig, get_peft_model
 
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    BlipConfig,
+    BlipForConditionalGeneration,
     DynamicCache,
     GenerationConfig,
     MaxLengthCriteria,
@@ -25,6 +28,8 @@ from transformers.testing_utils import require_torch, require_torch_multi_gpu, s
 
 from ..placement_utils import (
     ALL_OUTPUTS,
+    DECODER,
+    VISION,
     assert_same_output,
     blurred,
     cache_contents,
@@ -73,12 +78,20 @@ class ExactnessTestCase(unittest.TestCase):
 
 @require_torch
 class StateTest(ExactnessTestCase):
-    STATEFUL = ["own_processors", "own_stop_rule", "streamer", "guidance", "synthid", "stop_strings", "allowed_tokens"]
+    STATEFUL = ["own_processors", "own_stop_rule", "streamer", "guidance", "synthid", "allowed_tokens"]
 
     @parameterized.expand(product(GENERATORS, STATEFUL))
     def test_users_objects_see_the_calls_of_plain_decoding(self, generator, option):
         model = tiny_model("llama")
         self.assert_exact(model, tiny_inputs(model, length=40), GENERATORS[generator](model), GREEDY[option])
+
+
+@require_torch
+class StopAndSideEffectTest(ExactnessTestCase):
+    @parameterized.expand(GENERATORS)
+    def test_stop_strings(self, generator):
+        model = tiny_model("llama")
+        self.assert_exact(model, tiny_inputs(model, length=40), GENERATORS[generator](model), GREEDY["stop_strings"])
 
     def test_a_stop_string_inside_an_accepted_block(self):
         model, tokenizer = tiny_model("llama"), tiny_tokenizer()
@@ -159,11 +172,6 @@ class CacheTest(ExactnessTestCase):
         stop = lambda: {"stopping_criteria": StoppingCriteriaList([lambda ids, _: ids.shape[1] == 45])}  # noqa: E731
         self.assert_exact(model, tiny_inputs(model, length=40), GENERATORS[generator](model), stop)
 
-    def test_a_draft_with_fewer_positions_stops_drafting(self):
-        model = tiny_model("gpt2")
-        self.assert_exact(model, tiny_inputs(model), {"assistant_model": tiny_model("gpt2", n_positions=12), **FIXED})
-        self.assert_exact(model, tiny_inputs(model), other_tokenizer_draft(n_positions=16))
-
     def test_early_exit_with_sliding_layers(self):
         model = tiny_model("sliding")
         self.assert_exact(model, tiny_inputs(model), {"assistant_early_exit": 2, **FIXED})
@@ -185,7 +193,6 @@ class CacheTest(ExactnessTestCase):
         [
             (lambda config: {"use_cache": False}, "use_cache=False"),
             (lambda config: {"cache": StaticCache(config, max_cache_len=30)}, "StaticSlidingWindowLayer"),
-            (lambda config: {"num_assistant_tokens": -1}, "num_assistant_tokens"),
             (lambda config: {"assistant_early_exit": 9}, "from 1 to 4"),
         ]
     )
@@ -194,6 +201,28 @@ class CacheTest(ExactnessTestCase):
         with count_forwards(model) as passes, self.assertRaisesRegex(ValueError, message):
             generate(model, tiny_inputs(model), assistant_model=model, max_new_tokens=9, **make_options(model.config))
         self.assertEqual(passes, [])
+
+    def test_a_learned_prompt_is_refused(self):
+        model = tiny_model("llama")
+        tuned = get_peft_model(model, PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+        with self.assertRaisesRegex(ValueError, "cannot verify with a learned prompt"):
+            generate(tuned, tiny_inputs(model), prompt_lookup_num_tokens=2)
+
+    def test_a_model_that_feeds_only_its_last_token_is_refused(self):
+        """As much remote code does."""
+        model = tiny_model("llama")
+        model.prepare_inputs_for_generation = lambda input_ids, cache, attention_mask=None, **_: {
+            "input_ids": input_ids[:, -1:] if cache.get_seq_length() else input_ids,
+            "cache": cache,
+        }
+        with self.assertRaisesRegex(ValueError, "must pass on all new tokens"):
+            generate(model, tiny_inputs(model), assistant_model=tiny_model("llama"), max_new_tokens=16, **FIXED)
+
+    def test_a_draft_that_needs_an_image_at_each_step_is_refused(self):
+        model, text = tiny_model("llama"), DECODER | {"encoder_hidden_size": 16}
+        draft = BlipForConditionalGeneration(BlipConfig(text_config=text, vision_config=VISION))
+        with self.assertRaisesRegex(ValueError, "BlipForConditionalGeneration cannot draft"):
+            generate(model, tiny_inputs(model), assistant_model=draft)
 
 
 @require_torch
@@ -226,6 +255,11 @@ class InputsTest(ExactnessTestCase):
     def test_token_types(self):
         model = tiny_model("gpt2")
         self.assert_reaches_the_draft(model, tiny_inputs(model) | {"token_type_ids": torch.arange(8)[None]})
+
+    def test_a_draft_with_fewer_positions_stops_drafting(self):
+        model = tiny_model("gpt2")
+        self.assert_exact(model, tiny_inputs(model), {"assistant_model": tiny_model("gpt2", n_positions=12), **FIXED})
+        self.assert_exact(model, tiny_inputs(model), other_tokenizer_draft(n_positions=16))
 
     def test_a_text_draft_for_a_vision_model(self):
         model = tiny_model("llava")
@@ -261,6 +295,18 @@ class SettingsTest(ExactnessTestCase):
         self.assertEqual(self.passes(assistant_confidence_threshold=1.0), 8)
         self.assertEqual(self.passes(num_assistant_tokens=1, num_assistant_tokens_schedule="heuristic"), 4)
         self.assertEqual(self.draft.generation_config.num_assistant_tokens, 7)
+
+    @parameterized.expand(
+        [("num_assistant_tokens", -1), ("assistant_confidence_threshold", "0.4"), ("assistant_model", "gpt2")]
+    )
+    def test_a_bad_value_is_refused_by_name(self, name, value):
+        self.assertRaisesRegex(ValueError, f"`{name}` must be", self.passes, **{name: value})
+
+    def test_a_schedule_as_people_type_it(self):
+        self.assertEqual(self.passes(num_assistant_tokens=1, num_assistant_tokens_schedule=" Heuristic"), 4)
+        with self.assertLogs("transformers", "WARNING") as logs:
+            self.assertEqual(self.passes(num_assistant_tokens=1, num_assistant_tokens_schedule="heurstic"), 8)
+        self.assertIn("'heurstic'` is none of", logs.output[0])
 
     def test_the_heuristic_schedule_of_a_drafts_config_persists_as_documented(self):
         self.draft.generation_config.num_assistant_tokens_schedule = "heuristic"

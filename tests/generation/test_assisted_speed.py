@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 from parameterized import parameterized
+from peft import LoraConfig, get_peft_model
 
 from transformers import CompileConfig, DynamicCache
 from transformers.generation.drafting.draft import Proposal
@@ -148,3 +149,12 @@ class CompiledDraftTest(ExactnessTestCase):
             self.assertLess(self.assert_exact(model, tiny_inputs(model), drafting, max_new_tokens=24), 20)
         self.assertEqual(len(graphs), 1)
         self.assertGreater(len(runs), 24)
+
+    @parameterized.expand(["compiled", "lora"])
+    def test_a_draft_in_a_wrapper(self, kind):
+        model = tiny_model("gpt2")
+        lora = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        draft = copy.deepcopy(model)
+        draft = torch.compile(draft, backend="eager") if kind == "compiled" else get_peft_model(draft, lora).eval()
+        inputs = {name: value[2:] for name, value in tiny_inputs(model, 3).items()}
+        self.assertEqual(self.assert_exact(model, inputs, {"assistant_model": draft, **FIXED}), 4)

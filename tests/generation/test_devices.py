@@ -35,17 +35,6 @@ class ModelDeviceTest(unittest.TestCase):
 
 @require_torch_multi_gpu
 class LoopDeviceTest(unittest.TestCase):
-    @parameterized.expand(product(["llama", "t5", "llava"], ["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda:1"]))
-    def test_each_input_on_a_device_of_its_own(self, architecture, main_device, side_device):
-        model = tiny_model(architecture)
-        inputs = tiny_inputs(model, batch_size=2)
-        if model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = torch.tensor([[5, 6], [7, 8]])
-        scattered = on(side_device, inputs) | {"input_ids": inputs["input_ids"].to(main_device)}
-        options = {"max_new_tokens": 5, "repetition_penalty": 1.3}
-        output = generate(placed(model, "cuda:0"), scattered, **options)
-        assert_same_tokens(output, one_device_result(model, inputs, main_device, **options))
-
     @parameterized.expand(["cpu", "cuda:1"])
     def test_embeddings_own_the_loop(self, device):
         model = tiny_model("llama")
@@ -75,6 +64,18 @@ class LlamaWithOwnInputs(LlamaForCausalLM):
 
 @require_torch_gpu
 class ModelCallTest(unittest.TestCase):
+    @parameterized.expand(product(["llama", "t5", "llava"], ["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda:1"]))
+    @require_torch_multi_gpu
+    def test_each_input_on_a_device_of_its_own(self, architecture, main_device, side_device):
+        model = tiny_model(architecture)
+        inputs = tiny_inputs(model, batch_size=2)
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([[5, 6], [7, 8]])
+        scattered = on(side_device, inputs) | {"input_ids": inputs["input_ids"].to(main_device)}
+        options = {"max_new_tokens": 5, "repetition_penalty": 1.3}
+        output = generate(placed(model, "cuda:0"), scattered, **options)
+        assert_same_tokens(output, one_device_result(model, inputs, main_device, **options))
+
     @parameterized.expand(product(["t5", "bart", "llava"], [1, 2]))
     def test_encoders_take_inputs_from_the_cpu(self, architecture, num_beams):
         model = tiny_model(architecture)

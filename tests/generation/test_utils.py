@@ -4,7 +4,7 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.testing_utils import require_torch, require_torch_gpu, require_torch_multi_gpu, slow
 
 from ..placement_utils import (
@@ -17,6 +17,23 @@ from ..placement_utils import (
     tiny_inputs,
     tiny_model,
 )
+
+
+@require_torch
+class UpdateModelKwargsTest(unittest.TestCase):
+    def test_several_new_tokens_all_get_the_last_type(self):
+        kwargs = {"token_type_ids": torch.tensor([[0, 1, 2]])}
+        kwargs = tiny_model("gpt2")._update_model_kwargs_for_generation({}, kwargs, num_new_tokens=2)
+        self.assertEqual(kwargs["token_type_ids"].tolist(), [[0, 1, 2, 2, 2]])
+
+
+@require_torch
+class CropTest(unittest.TestCase):
+    def test_sliding_layers_that_were_never_used(self):
+        cache, states = DynamicCache(config=tiny_model("sliding").config), torch.ones(1, 2, 3, 8)
+        cache.update(states, states, layer_idx=0)
+        cache.crop(-1)
+        self.assertEqual([layer.get_seq_length() for layer in cache.layers], [2, 0, 0, 0])
 
 
 @require_torch

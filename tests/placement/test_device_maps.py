@@ -1,4 +1,5 @@
 import unittest
+import warnings
 from unittest import mock
 
 import numpy
@@ -57,7 +58,9 @@ class WrittenMapTest(MapTestCase):
         self.assert_works(tiny_model("llama", tie_word_embeddings=True), device_map={"model": 1, "model.norm": 0})
 
     def test_a_buffer_needs_no_entry(self):
-        self.assert_works(tiny_model("bart"), device_map={"model.encoder": 0, "model": 1, "lm_head": 1})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The following device_map keys")
+            self.assert_works(tiny_model("bart"), device_map={"model.encoder": 0, "model": 1, "lm_head": 1})
 
     @parameterized.expand([1, "cpu", "disk"])
     def test_an_entry_that_names_a_weight(self, device):

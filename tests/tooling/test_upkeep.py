@@ -1,6 +1,7 @@
 """`make prove`, `make pr` and `make rebase`."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,6 +29,14 @@ def test_no_later_patch_undoes_an_earlier_one(tmp_path):
         assert (tmp_path / "none" / file).read_bytes() == stock.read_bytes()
         # The build adds a first line.
         assert (tmp_path / "all" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes().partition(b"\n")[2]
+
+
+def test_no_patch_uses_an_import_that_it_does_not_bring(tmp_path):
+    for patch in series.read():
+        subset.write(patch.files, [*series.dependencies(patch), patch], tmp_path / patch.name)
+    command = ["ruff", "check", "--isolated", "--select=F821", "--output-format=concise"]
+    result = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_tests_of_a_patch_need_none_of_our_tools():

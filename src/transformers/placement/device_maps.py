@@ -2,7 +2,9 @@
 
 import difflib
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -46,7 +48,13 @@ def prepare_device_map(model: nn.Module, device_map: Mapping[str, Any]) -> Mappi
     return prepared
 
 
-def show_map_as_written(model: nn.Module, device_map: Mapping[str, Any]) -> None:
+@contextmanager
+def dispatching(model: nn.Module, device_map: Mapping[str, Any]) -> Iterator[None]:
+    """Keeps the rewriting from the user, in warnings and in `hf_device_map`."""
+    with warnings.catch_warnings():
+        # Accelerate takes an entry for a weight to be a misspelling. The real ones have been named by now.
+        warnings.filterwarnings("ignore", "The following device_map keys do not match")
+        yield
     if isinstance(device_map, RewrittenMap):
         vars(model)["hf_device_map"] = device_map.as_written
 

@@ -15,15 +15,11 @@ MARGIN = 0.1
 def canonical(device: Any) -> Device:
     """One name for each device: the index of a GPU, or else "cpu", "disk" or torch's name."""
     kind, _, index = str(device).partition(":")
-    return (
-        int(index or 0)
-        if kind == "cuda"
-        else int(kind)
-        if kind.isdecimal()
-        else kind
-        if kind == "cpu"
-        else str(device)
-    )
+    if kind == "cuda":
+        return int(index or 0)
+    if kind.isdecimal():
+        return int(kind)
+    return kind if kind == "cpu" else str(device)
 
 
 def label(device: Device) -> str:

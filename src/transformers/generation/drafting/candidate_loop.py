@@ -15,7 +15,6 @@ class CandidateLoop:
     decoding: Decoding
     generator: Any
     synced_gpus: bool
-    model_kwargs: dict[str, Any]
 
     def run(self) -> None:
         decoding, generator, model = self.decoding, self.generator, self.decoding.target.model
@@ -28,7 +27,7 @@ class CandidateLoop:
         n_matches = 0
         # A generator that reads the model's states needs them returned.
         overrides = generator.model_kwargs_overrides if generator.requires_model_outputs else {}
-        overrides = {key: value for key, value in overrides.items() if self.model_kwargs.get(key) is not True}
+        overrides = {key: value for key, value in overrides.items() if decoding.target.kwargs.get(key) is not True}
 
         with decoding.target:
             while model._has_unfinished_sequences(

@@ -15,7 +15,7 @@ from ..logits_process import LogitsProcessorList
 from . import ranks
 from .draft_cache import empty_cache, use_static_cache
 from .draft_inputs import prompt_inputs
-from .stepper import Stepper, position_limits
+from .stepper import Stepper, position_limits, unwrapped
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Draft:
         vocab_size: int | None = None,
     ) -> None:
         """`vocab_size` is the width of the scores that the draft proposes from, if not its own."""
+        model = unwrapped(model)
         self.model, self.processors, self.device = model, processors, model.device
         self.do_sample = generation_config.do_sample
         self.keeps_scores = self.do_sample or generation_config.assistant_ensemble_weight is not None

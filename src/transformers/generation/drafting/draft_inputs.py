@@ -67,7 +67,8 @@ def kwargs_for_draft(
     """
     if copies > 1:
         model_kwargs = _first_copies(model_kwargs, copies)
-    if target.config.is_encoder_decoder or _input_geometry(target.config) == _input_geometry(draft.config):
+    is_kin = draft is None or _input_geometry(target.config) == _input_geometry(draft.config)
+    if is_kin or target.config.is_encoder_decoder:
         return raw_kwargs | model_kwargs
     text = ("attention_mask", "position_ids", "inputs_embeds")
     return {name: value for name, value in model_kwargs.items() if name in text}

@@ -36,6 +36,7 @@ def draft_config(generation_config: GenerationConfig, assistant_model: Any) -> G
     for name in SETTINGS:
         values = (from_call.get(name), getattr(config, name, None), defaults[name])
         setattr(config, name, next(value for value in values if value is not None))
+    config.num_assistant_tokens_schedule = str(config.num_assistant_tokens_schedule).strip().lower()
     # None turns the check off, where the other settings have no such meaning.
     if from_call.get("assistant_confidence_threshold", True) is None:
         config.assistant_confidence_threshold = 0

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_l
 PLAIN_INPUTS = frozenset(
     ["attention_mask", "position_ids", "token_type_ids", "decoder_attention_mask", "decoder_position_ids"]
 )
+
+
+def unwrapped(model: Any) -> Any:
+    """A PEFT or compiled wrapper passes `_prefill` on to the model inside, so that one is used throughout."""
+    return model._prefill.__self__
 
 
 def self_attention_layers(cache: Any) -> list[Any]:
@@ -50,10 +56,10 @@ class Stepper:
         self, model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, Any], generation_config: GenerationConfig
     ) -> None:
         self.ids, self.kwargs, self.config = input_ids, dict(model_kwargs), generation_config
-        # A PEFT or compiled wrapper passes `_prefill` on to the model inside, so that one is used throughout.
-        self.model = model = model._prefill.__self__
+        self.model = model = unwrapped(model)
         self.seen, self.settled, self.is_prefilled = 0, input_ids.shape[1], False
         self.call: Callable[..., Any] = model
+        self.around_step: Callable[[], AbstractContextManager] = nullcontext
         self.is_encoder_decoder = model.config.is_encoder_decoder
         self.mask_name = "decoder_attention_mask" if self.is_encoder_decoder else "attention_mask"
         self.positions_name = "decoder_position_ids" if self.is_encoder_decoder else "position_ids"
@@ -106,7 +112,9 @@ class Stepper:
         if "logits_to_keep" in self.kwargs:
             overrides["logits_to_keep"] = keep
         if self.is_prefilled:
-            outputs = (self.model if uncompiled else self.call)(**self._step_inputs() | overrides, return_dict=True)
+            call = self.model if uncompiled else self.call
+            with self.around_step():
+                outputs = call(**self._step_inputs() | overrides, return_dict=True)
         else:
             config = copy.copy(self.config)
             if hasattr(config, "_mask_length"):

@@ -55,7 +55,13 @@ class Target(Stepper):
         if count or self.is_prefilled:
             # The whole block: Mamba's scan, which takes the other tokens, starts from an empty state.
             self.cache.activate_past_recording(recurrent_states_to_keep=count + 1)
-            return self.forward(count + 1, **overrides)
+            outputs = self.forward(count + 1, **overrides)
+            if outputs.logits.shape[1] <= count:
+                raise ValueError(
+                    f"{type(self.model).__name__} cannot verify a draft: given {count + 1} tokens, it scored "
+                    f"{outputs.logits.shape[1]}. Its `prepare_inputs_for_generation` must pass on all new tokens."
+                )
+            return outputs
         outputs = self.forward(1, **overrides)
         self.cache.activate_past_recording(recurrent_states_to_keep=0)
         return outputs
