@@ -109,7 +109,7 @@ class Draft:
         """
         start, stepper = time.perf_counter(), self.stepper
         length = stepper.length + stepper.offset
-        tokens, all_scores, confidences = [self._no_tokens], [], []
+        tokens, all_scores, confidences = [self._no_tokens], [], list[float]()
         confident_rows = set(range(len(self._prompt)))
         for drafted in range(min(count, self.max_length - length + 1) if length else 0):
             if not confident_rows or (is_enough and is_enough(drafted, confidences)):
