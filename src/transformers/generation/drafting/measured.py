@@ -15,10 +15,12 @@ MEMORY = 0.9
 PROBE_SHARE = 0.015
 # Drafting has to promise this much over plain decoding, as the estimates are noisy.
 MIN_GAIN = 1.05
-# A draft goes on past its length while it gives all its tokens together this probability.
-SURE_RUN = 0.5
-# But not once the tokens to which it gave `SURE_TOKEN` have stood less than `SURE_ODDS` times as often as they fell.
-SURE_TOKEN, SURE_ODDS = 0.9, 4
+# What a block costs the target over a plain pass is at stake in each round, and counts this much more.
+RISK = 0.6
+# A draft that is sure of its first token goes on past its length, while all its tokens together are this likely.
+SURE_TOKEN, SURE_RUN = 0.9, 0.5
+# But only while its sure tokens stand this many times as often as they fall.
+SURE_ODDS = 4
 
 
 class MeasuredSchedule:
@@ -47,7 +49,7 @@ class MeasuredSchedule:
     def is_sure(self, confidences: list[float]) -> bool:
         """Whether a draft that has its length should go on. The average would miss an easy stretch of text."""
         is_trusted = self._trust is not None and self._trust > -0.5
-        return is_trusted and bool(confidences) and math.prod(confidences) >= SURE_RUN
+        return is_trusted and bool(confidences) and confidences[0] >= SURE_TOKEN and math.prod(confidences) >= SURE_RUN
 
     def update(
         self, drafted: int, checked: Proposal, accepted: list[int], draft_seconds: float, pass_seconds: float
@@ -71,16 +73,19 @@ class MeasuredSchedule:
         if not count:
             return MIN_GAIN / self._round_seconds(0)
         rate = (self._accepted + PRIOR_TOKENS / 2) / (self._accepted + self._rejected + PRIOR_TOKENS)
+        seconds = self._round_seconds(count) + RISK * max(self._block_seconds(count) - self._block_seconds(0), 0)
         if not self.overlaps:
-            return (1 - rate ** (count + 1)) / (1 - rate) / self._round_seconds(count)
+            return (1 - rate ** (count + 1)) / (1 - rate) / seconds
         # After a rejection, a pass checks only the first new token. `ratio` is the odds that it checks a whole draft.
         ratio = rate / (1 - rate**count)
-        return (1 + ratio * (1 - rate**count) / (1 - rate)) / (1 + ratio) / self._round_seconds(count)
+        return (1 + ratio * (1 - rate**count) / (1 - rate)) / (1 + ratio) / seconds
 
     def _round_seconds(self, count: int) -> float:
+        target, draft = self._block_seconds(count), count * median(self._step_seconds)
+        return max(target, draft) if self.overlaps else target + draft
+
+    def _block_seconds(self, count: int) -> float:
         below = max(seen for seen in self._pass_seconds if seen <= count)
         above = min((seen for seen in self._pass_seconds if seen >= count), default=below)
         low, high = median(self._pass_seconds[below]), median(self._pass_seconds[above])
-        target = low if above == below else low + (high - low) * (count - below) / (above - below)
-        draft = count * median(self._step_seconds)
-        return max(target, draft) if self.overlaps else target + draft
+        return low if above == below else low + (high - low) * (count - below) / (above - below)
