@@ -49,9 +49,8 @@ def test_the_tests_of_a_patch_need_none_of_our_tools():
 def test_prove_names_a_needless_patch(checkout):
     patch = checkout.folder / "patches" / f"{PATCH}.patch"
     (test,) = series.find(PATCH).trailers("Test")
-    patch.write_text(
-        patch.read_text().replace(test, "tests/simulator/test_memory.py::test_memory_is_taken_and_given_back")
-    )
+    passes_on_stock = "tests/generation/test_devices.py::ModelDeviceTest::test_a_model_without_weights_is_on_meta"
+    patch.write_text(patch.read_text().replace(test, passes_on_stock))
     result = checkout.patchset("prove", PATCH, "let-logits-processors-follow-the-scores-device")
     assert result.returncode != 0
     assert f"{PATCH}.patch is needless" in result.stdout and "scores-device.patch is needed" in result.stdout
