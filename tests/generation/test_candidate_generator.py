@@ -89,6 +89,7 @@ class Gemma4AssistantTest(StateReadingDraftMixin, ExactnessTestCase):
         """A flat draft gives each token a q so low that speculative sampling would accept whatever it says."""
         model, drafting = self.models("cpu", "cpu")
         drafting["assistant_model"].lm_head.weight.data.zero_()
+        drafting["assistant_model"].generation_config.num_assistant_tokens = 3
         options = {"do_sample": True, "temperature": 1e3, "top_k": 0, "max_new_tokens": 40, "eos_token_id": None}
         output = generate(model, tiny_inputs(model), **options, **drafting)
         self.assertLess((output == 0).sum(), 5)

@@ -33,18 +33,16 @@ def run_tests(source: Path, tests: list[str], *options: str, root: Path = ROOT) 
     )
 
 
-def _run_with(patches: list[Patch], tests: list[str], stock: Path) -> subprocess.CompletedProcess:
-    with tempfile.TemporaryDirectory() as temporary:
-        shutil.copytree(stock, Path(temporary, PACKAGE), copy_function=os.link)
-        subset.apply(patches, Path(temporary))
-        return run_tests(Path(temporary, "src"), tests, "--exitfirst")
-
-
 def _problem(patch: Patch, stock: Path) -> str | None:
     tests, earlier = patch.trailers("Test"), series.dependencies(patch)
-    if (result := _run_with([*earlier, patch], tests, stock)).returncode:
-        return f"fails its tests, or lacks a `Depends:` line:\n{result.stdout[-1500:]}"
-    result = _run_with(earlier, tests, stock)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        shutil.copytree(stock, folder / PACKAGE, copy_function=os.link)
+        subset.apply([*earlier, patch], folder)
+        if (result := run_tests(folder / "src", tests, "--exitfirst")).returncode:
+            return f"fails its tests, or lacks a `Depends:` line:\n{result.stdout[-1500:]}"
+        subset.write(patch.files, earlier, folder)  # its modules stay, for the tests that import them
+        result = run_tests(folder / "src", tests, "--exitfirst")
     if result.returncode == pytest.ExitCode.OK:
         return "is needless: its tests pass without it"
     # Tests that do not even load show nothing about the patch.
