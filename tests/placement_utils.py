@@ -90,11 +90,15 @@ def scratch_folder():
     return tempfile.mkdtemp(dir=_scratch.name)
 
 
-def tiny_model(architecture, seed=0, **overrides):
-    class_name, settings = ARCHITECTURES[architecture]
+def build(class_name, seed=0, **settings):
     model_class = getattr(transformers, class_name)
     set_seed(seed)
-    return model_class(model_class.config_class(**copy.deepcopy(settings | overrides))).eval()
+    return model_class(model_class.config_class(**settings)).eval()
+
+
+def tiny_model(architecture, seed=0, **overrides):
+    class_name, settings = ARCHITECTURES[architecture]
+    return build(class_name, seed, **copy.deepcopy(settings | overrides))
 
 
 def tiny_tokenizer(variant=0):

@@ -6,12 +6,20 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file, save_file
 
-import transformers
-from transformers import set_seed
 from transformers.modeling_layers import MtpModel
 from transformers.testing_utils import require_torch_multi_gpu
 
-from ..placement_utils import DECODER, generate, on, placed, placement_map, scratch_folder, tiny_inputs, tiny_model
+from ..placement_utils import (
+    DECODER,
+    build,
+    generate,
+    on,
+    placed,
+    placement_map,
+    scratch_folder,
+    tiny_inputs,
+    tiny_model,
+)
 from .options import GREEDY
 from .test_assisted_exactness import ExactnessTestCase
 
@@ -24,12 +32,6 @@ PLACEMENTS = [
     ("cuda:1", "offloaded", "cuda:0"),
 ]
 OPTIONS = ["plain", "own_processors", "own_stop_rule", "bad_words", "static_cache"]
-
-
-def build(class_name, **settings):
-    model_class = getattr(transformers, class_name)
-    set_seed(0)
-    return model_class(model_class.config_class(**settings)).eval()
 
 
 class StateReadingDraftMixin:

@@ -5,8 +5,6 @@ import unittest
 import torch
 from parameterized import parameterized
 
-import transformers
-from transformers import set_seed
 from transformers.cache_utils import LinearAttentionLayer
 from transformers.testing_utils import require_torch, require_torch_gpu, require_torch_multi_gpu
 
@@ -15,17 +13,12 @@ from ..placement_utils import (
     SEQ2SEQ,
     VISION,
     assert_same_tokens,
+    build,
     generate,
     placed,
     reloaded,
     tiny_inputs,
 )
-
-
-def build(class_name, **settings):
-    model_class = getattr(transformers, class_name)
-    set_seed(0)
-    return model_class(model_class.config_class(**settings)).eval()
 
 
 @require_torch
