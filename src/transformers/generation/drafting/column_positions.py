@@ -1,5 +1,6 @@
 """Gives shifted rows their own positions in models that take none and count columns, as BART and its kin do."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Iterator
@@ -12,9 +13,9 @@ from torch import nn
 
 def column_embedding(model: Any) -> nn.Module | None:
     """The module that embeds the positions from the cache's length onward, if `model` has one."""
-    embedding = getattr(model.get_decoder(), "embed_positions", None)
+    embedding: Any = getattr(model.get_decoder(), "embed_positions", None)
     is_module = isinstance(embedding, nn.Module)
-    return embedding if is_module and "cache_length" in _signature(embedding).parameters else None
+    return embedding if is_module and "cache_length" in _signature(embedding.__class__).parameters else None
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def positions_less(pads: list[int], embedding: nn.Module) -> Iterator[None]:
         if threading.get_ident() != thread:
             return output
         for pad in set(pads) - {0}:
-            call = _signature(embedding).bind(embedding, *args, **kwargs)
+            call = _signature(embedding.__class__).bind(embedding, *args, **kwargs)
             for name in ("cache_length", "position_ids"):
                 if call.arguments.get(name) is not None:
                     call.arguments[name] = call.arguments[name] - pad
@@ -38,5 +39,6 @@ def positions_less(pads: list[int], embedding: nn.Module) -> Iterator[None]:
         yield
 
 
-def _signature(embedding: Any) -> inspect.Signature:
-    return inspect.signature(type(embedding).forward)
+@functools.cache
+def _signature(embedding_class: Any) -> inspect.Signature:
+    return inspect.signature(embedding_class.forward)
