@@ -85,6 +85,13 @@ ARCHITECTURES = {
         | {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
         | {"decoder_start_token_id": 0, "initializer_factor": 4.0},
     ),
+    "switch": (
+        "SwitchTransformersForConditionalGeneration",
+        COMMON
+        | {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2}
+        | {"num_experts": 4, "num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2}
+        | {"decoder_start_token_id": 0, "initializer_factor": 4.0},
+    ),
     "llava": (
         "LlavaForConditionalGeneration",
         {

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache
 from transformers.testing_utils import require_torch_gpu
 
-from ..placement_utils import SEQ2SEQ, build, tiny_model
+from ..placement_utils import SEQ2SEQ, build
 
 
 @require_torch_gpu
@@ -30,6 +30,3 @@ class CaptureTest(unittest.TestCase):
 
     def test_sinusoidal_positions(self):
         self.assert_replays(build("M2M100ForConditionalGeneration", **SEQ2SEQ))
-
-    def test_nllb_moe(self):
-        self.assert_replays(tiny_model("nllb_moe", decoder_sparse_step=1))
