@@ -9,7 +9,6 @@ import torch
 from ..streamer_guard import not_hiding
 from . import ranks
 from .acceptance import draw_the_same_noise, own_generator
-from .proposal import NoDraft
 from .proposers.choice import choose
 from .replaying import replay_of_target
 from .stats import DraftStats
@@ -23,6 +22,7 @@ class DraftingLoop:
         self, model: Any, ids: torch.Tensor, kwargs: dict, config: Any, rules: Any, streamer: Any, drafts: bool = True
     ) -> None:
         self.model, self.config, self.device, self.stats = model, config, ids.device, DraftStats()
+        self.drafts = drafts
         self.target = Target(model, ids, kwargs, config, drafts)
         self.transcript = Transcript(ids, rules, config, streamer)
 
@@ -88,7 +88,7 @@ class DraftingLoop:
                 fields[f"encoder_{name}"] = self.target.inputs.kwargs["encoder_outputs"].get(name)
         output = output_class(sequences=self.transcript.input_ids, **fields)
         # Not a field: those have fixed places in `to_tuple()`, and are all taken to be tensors or caches.
-        if not isinstance(self.proposer, NoDraft):
+        if self.drafts:
             output.draft_stats = self.stats
         return output
 

@@ -22,9 +22,9 @@ def _kinds(suffix: str, names: str) -> frozenset[type]:
 # They read one row of scores and nothing else.
 ROW_WISE = _kinds("LogitsWarper", "Epsilon Eta MinP Temperature TopH TopK TopP Typical")
 ROW_WISE |= {lp.InfNanRemoveLogitsProcessor, lp.LogitNormalization}
-# They may read which tokens a row has, but not how many or in which order.
-ORDER_FREE = ROW_WISE | _kinds("LogitsProcessor", "EncoderRepetitionPenalty RepetitionPenalty SuppressTokens")
-STATELESS = ORDER_FREE | {lp.ExponentialDecayLengthPenalty}
+# They do not read a row's length, and pass over any id that is outside the vocabulary.
+LENGTH_FREE = ROW_WISE | _kinds("LogitsProcessor", "EncoderRepetitionPenalty RepetitionPenalty SuppressTokens")
+STATELESS = LENGTH_FREE | {lp.ExponentialDecayLengthPenalty}
 STATELESS |= _kinds("LogitsProcessor", "ForcedBOSToken ForcedEOSToken MinLength MinNewTokensLength WhisperTimeStamp")
 STATELESS |= _kinds(
     "LogitsProcessor", "EncoderNoRepeatNGram NoBadWords NoRepeatNGram SequenceBias SuppressTokensAtBegin"
@@ -48,9 +48,9 @@ def process(processors: lp.LogitsProcessorList, text: torch.Tensor, lengths: lis
     if min(lengths) == max(lengths):
         return torch.stack([processors(text[:, : lengths[0] + step].contiguous(), raw[:, step]) for step in steps], 1)
     starts = as_column(lengths, raw.device)
-    if all_of(ORDER_FREE, processors):  # a short row repeats its last token
-        columns = torch.arange(text.shape[1], device=raw.device)
-        texts = (text.take_along_dim(columns.minimum(starts + step - 1), dim=1) for step in steps)
+    if all_of(LENGTH_FREE, processors):
+        columns, no_token = torch.arange(text.shape[1], device=raw.device), raw.shape[-1]
+        texts = (text.masked_fill(columns >= starts + step, no_token) for step in steps)
         return torch.stack([processors(ids, raw[:, step]) for step, ids in enumerate(texts)], 1)
     # The others take one length for all rows, and may hold a value per row: a call for each length.
     scores, rows = raw.clone(), torch.arange(len(lengths), device=raw.device)

@@ -8,6 +8,7 @@ from ..configuration_utils import GenerationConfig
 from ..stepping.caches import layers_of
 from ..stepping.limits import Limits
 from ..stepping.runner import Runner
+from .exact_blocks import longest_block
 from .step_outputs import StepOutputs
 
 
@@ -28,13 +29,18 @@ class Target(Runner):
             self.compiled = model.get_compiled_call(config.compile_config)
         self.limits, self.outputs = Limits(model.config, self.inputs), StepOutputs(config, model.config)
         self._verifies, self.returns_cache = verifies, config.return_dict_in_generate or self.is_users_cache
+        self._longest_block = longest_block(model)
         # In eager attention a pad has no key to attend to, and so takes in all keys of its pass, drafted ones too.
         mask, is_eager = kwargs.get(self.inputs.mask_name), self._text_config._attn_implementation == "eager"
         shows_pads = self.returns_cache and is_eager and mask is not None and not mask.all()
         self.prefills_alone |= shows_pads or (self.is_users_cache and self.limits.rescale_between(0, self.length))
 
     def room(self) -> int:
-        return 0 if self.prefills_alone and not self.is_prefilled else self.limits.room(self.length)
+        """How many drafted tokens the next pass can take."""
+        if self.prefills_alone and not self.is_prefilled:
+            return 0
+        room_in_block = max(self._longest_block - (self.length - self.seen), 0)
+        return min(self.limits.room(self.length), room_in_block)
 
     def takes_ragged_rows(self, max_length: int) -> bool:
         """RoPE rescales for all rows at once, so they must get there together."""

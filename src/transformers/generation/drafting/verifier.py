@@ -9,7 +9,7 @@ import torch
 from ..configuration_utils import GenerationConfig
 from ..originals import is_original
 from . import acceptance
-from .processors import ORDER_FREE, STATELESS, all_of, process
+from .processors import LENGTH_FREE, STATELESS, all_of, process
 from .proposal import Proposal, Verdict
 from .transcript import Transcript
 
@@ -31,7 +31,7 @@ class Verifier:
         """What is called or recorded once per position, for all rows together, needs them to advance together."""
         if self._transcript.recorded or not self._is_stateless:
             return 0
-        return sys.maxsize if all_of(ORDER_FREE, self._processors) else SHORT_LEAD
+        return sys.maxsize if all_of(LENGTH_FREE, self._processors) else SHORT_LEAD
 
     def verify(self, proposal: Proposal, logits: torch.Tensor, text: Callable[[], torch.Tensor]) -> Verdict:
         """Adds to the transcript. `text` has all that was fed, and `logits` end where it does."""

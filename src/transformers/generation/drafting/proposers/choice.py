@@ -6,6 +6,7 @@ from ....utils import logging
 from ...originals import is_untouched
 from ...replay.obstacles import warn
 from .. import ranks
+from ..exact_blocks import obstacle_to_blocks
 from ..proposal import NoDraft, Proposer
 from ..replaying import replay_of_draft, suit_to_replay
 from ..schedules import MeasuredSchedule, Schedule
@@ -38,6 +39,11 @@ def choose(generator: Any, target: Target, transcript: Transcript, config: Any, 
         raise ValueError(f"assisted generate is only supported for batch_size = 1 here: a batch {NEEDS}.")
     if not is_plain and cache is not None:
         raise ValueError(f"`assistant_cache` {NEEDS}.")
+    if reason := obstacle_to_blocks(target.model):
+        logger.warning_once(
+            f"{type(target.model).__name__} decodes without the draft, which would change its text: {reason}."
+        )
+        return NoDraft(target.ids), Schedule()
     is_direct = is_plain and is_untouched(generator) and not is_steered(generator)
 
     if getattr(config, "use_cuda_graph", None) and isinstance(draft, Draft):
