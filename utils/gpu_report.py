@@ -25,6 +25,7 @@ PYTEST = ["-m", "pytest", "-q", "--tb=line", "-rfEs", "--disable-warnings"]
 PARALLEL = [*PYTEST, "--numprocesses=auto", "--maxprocesses=8"]
 BENCHMARK = ["benchmarks/drafts.py", "--repeats=2", "--tokens=48", "--parts"]
 REPLAY_TESTS, GPU_TESTS = "tests/generation/test_replay.py", "tests/hardware"
+MEMORY_RULES = ["tests/simulator/test_host_memory.py", "tests/simulator/test_allocator.py"]
 
 
 class Part(NamedTuple):
@@ -36,7 +37,7 @@ class Part(NamedTuple):
 PARTS = {
     "rules": Part("The simulator's rules", [*PYTEST, "tests/simulator/test_cuda_rules.py"], True),
     "graphs": Part("The rules of graphs", [*PYTEST, "tests/simulator/test_graph_rules.py"], True),
-    "hardware": Part("What only hardware shows", [*PYTEST, GPU_TESTS, "tests/simulator/test_host_memory.py"]),
+    "hardware": Part("What only hardware shows", [*PYTEST, GPU_TESTS, *MEMORY_RULES]),
     "replay": Part("Replay", [*PARALLEL, REPLAY_TESTS], True),
     "generation": Part("Generation", [*PARALLEL, "tests/generation", f"--ignore={REPLAY_TESTS}"], True),
     "placement": Part("Placement", [*PARALLEL, "tests/placement"], True),

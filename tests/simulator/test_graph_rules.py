@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -154,3 +155,28 @@ def test_work_on_a_second_gpu_is_not_captured(x, recovers):
     before = other.tolist()
     graph.replay()
     assert other.tolist() == before and not simulated_gpus.is_installed()
+
+
+def test_another_thread_may_not_wait_for_the_whole_gpu(x, recovers):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()), ThreadPoolExecutor(1) as other:
+        graph.capture_begin(capture_error_mode="thread_local")
+        x.add_(1)
+        error = other.submit(torch.cuda.synchronize, 0).exception()
+        with pytest.raises(RuntimeError, match="previous error during capture"):
+            graph.capture_end()
+    assert "when stream is capturing" in str(error)
+
+
+@pytest.mark.skipif(not simulated_gpus.is_installed(), reason="a real GPU would write to freed memory")
+@pytest.mark.parametrize("shares_stream", [False, True])
+def test_graphs_of_one_stream_use_the_first_ones_workspace(x, shares_stream):
+    first, second, stream = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(first, stream=stream):
+        x[None] @ x[:, None]
+    with torch.cuda.graph(second, stream=stream if shares_stream else torch.cuda.Stream()):
+        y = x[None] @ x[:, None]
+    del first
+    with pytest.raises(RuntimeError, match="freed cuBLAS workspace") if shares_stream else nullcontext():
+        second.replay()
+        assert y.item() == 4

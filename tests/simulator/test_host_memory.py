@@ -1,10 +1,13 @@
 """CUDA tensors over locked RAM, on simulated GPUs or on real ones."""
 
+import ctypes
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import simulated_gpus
 from transformers.placement.offload import pages
 
 
@@ -39,3 +42,22 @@ def test_the_pages_are_unlocked_with_the_last_view():
     gc.collect()
     assert int(runtime.cudaHostRegister(address, 32, pages.PORTABLE_AND_MAPPED)) == 0  # an error if still locked
     assert int(runtime.cudaHostUnregister(address)) == 0
+
+
+@pytest.mark.skipif(not simulated_gpus.is_installed(), reason="a real GPU would fault for good")
+def test_a_gpu_may_see_it_at_another_address_than_the_host():
+    def tensor_at(address):
+        interface = {"shape": (8,), "typestr": "|u1", "data": (address, False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=GPU)
+
+    host, seen_at = torch.arange(8, dtype=torch.uint8), ctypes.c_void_p()
+    ask = torch.cuda._utils._get_gpu_runtime_library().cuMemHostGetDevicePointer_v2
+    with simulated_gpus.separate_addresses():
+        assert ask(ctypes.byref(seen_at), ctypes.c_void_p(host.data_ptr()), 0) != 0  # not locked yet
+        torch.cuda.cudart().cudaHostRegister(host.data_ptr(), 8, pages.PORTABLE_AND_MAPPED)
+        assert ask(ctypes.byref(seen_at), ctypes.c_void_p(host.data_ptr()), 0) == 0
+        mapped = tensor_at(seen_at.value)
+        assert (mapped.tolist(), mapped[2:].data_ptr()) == (host.tolist(), seen_at.value + 2)
+        with pytest.raises(RuntimeError, match="illegal memory access"):
+            tensor_at(host.data_ptr())
+    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())

@@ -3,9 +3,18 @@
 Call `install(4)` before importing transformers or accelerate, or run `python -m simulated_gpus 4 script.py`.
 """
 
-from .memory import free_memory
+from .host_memory import separate_addresses
+from .memory import caching_allocator, free_memory
 from .runtime import install, is_installed
 from .traffic import Traffic, count_traffic
 
 
-__all__ = ["Traffic", "count_traffic", "free_memory", "install", "is_installed"]
+__all__ = [
+    "Traffic",
+    "caching_allocator",
+    "count_traffic",
+    "free_memory",
+    "install",
+    "is_installed",
+    "separate_addresses",
+]

@@ -6,6 +6,8 @@ To get the shapes of results, the operations do run during a capture, and are un
 """
 
 import itertools
+import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,18 +18,40 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from . import generators, host_memory, rules, waits
+from . import allocator, generators, host_memory, rules, waits
 from .places import CPU, place_of, storage_of, tensors_in, thread
 
 
 pool_handles = zip(itertools.repeat(0), itertools.count(1))
+BLAS_KERNELS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul"}
+RELEASES_SPOILT_POOLS = torch.__version__ >= "2.14"
+# By stream and thread: the pool that holds cuBLAS's workspace, which is that of the first capture to need it
+_workspaces: dict[tuple[Any, int], allocator.Pool] = {}
+_underway: list["Graph"] = []
 
 
 class Graph:
+    stream: Any
+    gpu: int
+    _pool: allocator.Pool
+
     def __init__(self, keep_graph: bool = False) -> None:
+        self._holds_pool = False
         self.reset()
 
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.reset()
+
     def reset(self) -> None:
+        """It drops the workspaces of its stream, although other graphs may have captured their addresses."""
+        if self._holds_pool:
+            allocator.release_pool(self.gpu, self._pool)
+            for key in list(_workspaces):
+                if key[0] is self.stream:
+                    _workspaces.pop(key, None)
+        self._holds_pool = False
+        self._workspace_pool: allocator.Pool | None = None
         self.is_spoilt = self._is_captured = False
         self.kernels: list[tuple[Any, tuple, dict, list[Tensor | None]]] = []
         self.overwritten: list[tuple[Tensor, Tensor]] = []
@@ -41,12 +65,21 @@ class Graph:
         waits.forbid_in_capture("a second capture")
         self.gpu, self._pool, thread.capture = thread.current_gpu, pool or next(pool_handles), self
         self._random_state = generators.defaults[self.gpu].get_state()
-        waits.state.strict_captures += [self] * (capture_error_mode == "global")
+        if capture_error_mode == "global":
+            waits.state.strict_captures = [*waits.state.strict_captures, self]
+        _underway.append(self)
+        allocator.pool_users[self.gpu, self._pool] += 1
+        allocator.captures[threading.get_ident()] = self.gpu, self._pool
 
     def capture_end(self) -> None:
         if thread.capture is not self or torch.cuda.current_stream() != self.stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
         thread.capture = None
+        _underway.remove(self)
+        allocator.end_allocating_to_pool(self.gpu, self._pool)
+        self._holds_pool = RELEASES_SPOILT_POOLS or not self.is_spoilt
+        if any(operation.overloadpacket.__name__ in BLAS_KERNELS for operation, *_ in self.kernels):
+            self._workspace_pool = _workspaces.setdefault((self.stream, threading.get_ident()), self._pool)
         waits.state.strict_captures = [each for each in waits.state.strict_captures if each is not self]
         with _unseen():
             generators.defaults[self.gpu].set_state(self._random_state)
@@ -61,12 +94,16 @@ class Graph:
         self._is_captured = True
 
     def pool(self) -> Any:
+        if not self._is_captured:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
         return self._pool
 
     def replay(self) -> None:
         if not self._is_captured:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         waits.forbid_in_capture("a replay")
+        if self._workspace_pool is not None and not allocator.pool_users[self.gpu, self._workspace_pool]:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered (a freed cuBLAS workspace)")
         with _unseen(), generators.drawing_on(self.gpu):
             for operation, args, kwargs, results in self.kernels:
                 values = operation(*args, **kwargs)
@@ -95,6 +132,16 @@ class Capturing(ExitStack):
         self.enter_context(torch.cuda.stream(self._stream))
         self._graph.capture_begin(*self._options)
         self.callback(self._graph.capture_end)
+
+
+def synchronize(gpu: int) -> None:
+    """A wait for all streams of a GPU spoils each capture on it, of any thread and in any mode."""
+    waits.forbid_in_capture("a wait for the GPU")
+    captures = [graph for graph in _underway if graph.gpu == gpu]
+    for graph in captures:
+        graph.is_spoilt = True
+    if captures:
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing (in another thread)")
 
 
 def is_capturing() -> bool:

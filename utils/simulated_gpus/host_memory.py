@@ -1,6 +1,8 @@
 """Locked pages that a GPU maps: on the GPU by their device, in RAM by their memory, and traffic when read."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +22,17 @@ ONLY_WRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 
 locked: dict[int, int] = {}  # sizes, by address
 limits = SimpleNamespace(locked_bytes=float("inf"))
+_gpu_view = SimpleNamespace(offset=0)  # from the host's address of locked memory to the GPU's
+
+
+@contextmanager
+def separate_addresses() -> Iterator[None]:
+    """In here a GPU sees locked memory at another address than the host does, as under WSL2 and ROCm."""
+    _gpu_view.offset = 2**56
+    try:
+        yield
+    finally:
+        _gpu_view.offset = 0
 
 
 def _register(address: int, size: int, flags: int) -> int:
@@ -43,13 +56,31 @@ runtime = SimpleNamespace(
 )
 
 
+def _device_pointer(result: Any, host: ctypes.c_void_p, flags: int) -> int:
+    """`result` is a `ctypes.byref`."""
+    if host.value is None or not _is_locked(host.value, 1):
+        return INVALID_VALUE
+    result._obj.value = host.value + _gpu_view.offset
+    return 0
+
+
+driver = SimpleNamespace(cuMemHostGetDevicePointer_v2=_device_pointer, hipHostGetDevicePointer=_device_pointer)
+
+
+def _is_locked(address: int, size: int) -> bool:
+    return any(start <= address and address + size <= start + length for start, length in list(locked.items()))
+
+
 def mapped(owner: Any, gpu: int) -> Tensor:
     """`torch.as_tensor` of an object with a `__cuda_array_interface__` over bytes. It keeps that object alive."""
-    (size,), (address, _) = owner.__cuda_array_interface__["shape"], owner.__cuda_array_interface__["data"]
-    if not any(start <= address and address + size <= start + length for start, length in locked.items()):
+    (size,), (gpu_address, _) = owner.__cuda_array_interface__["shape"], owner.__cuda_array_interface__["data"]
+    address = gpu_address - _gpu_view.offset
+    if _gpu_view.offset and _is_locked(gpu_address, size):  # a real GPU says so at the first kernel, and for good
+        raise RuntimeError("CUDA error: an illegal memory access was encountered (the host's address)")
+    if not _is_locked(address, size):
         raise RuntimeError("The specified pointer resides on host memory and is not registered with any CUDA device.")
     tensor = torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-    vars(storage_of(tensor)).update(_gpu=gpu, _owner=owner)
+    vars(storage_of(tensor)).update(_gpu=gpu, _owner=owner, _gpu_address=gpu_address)
     return tensor
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import common_place
-from .places import CPU, META, mark, name_of, parse, place_of
+from .checks import clash, common_place
+from .places import CPU, META, address_of, mark, name_of, parse, place_of, storage_of
 from .traffic import record_copy
 
 
@@ -59,6 +59,14 @@ def attribute(getter: Any, tensor: Tensor) -> Any:
     return getter(tensor)
 
 
+def data_ptr(func: Any, tensor: Tensor) -> int:
+    address = func(tensor)
+    if address and place_of(tensor) >= 0:
+        storage = storage_of(tensor)
+        address += address_of(storage) - torch._C.StorageBase.data_ptr(storage)
+    return address
+
+
 def with_indices_as_gpus(func: Any, *args: Any, **kwargs: Any) -> Any:
     """A CPU build refuses a bare index, where a CUDA build reads it as a GPU."""
     if args and type(args[0]) is int:
@@ -93,6 +101,31 @@ def matrix_product(func: Any, *args: Tensor, **kwargs: Any) -> Tensor:
     return mark(func(*args, **kwargs), place)
 
 
+_group_by_real_device = torch._C._group_tensors_by_device_and_dtype
+
+
+def group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = False) -> dict:
+    """
+    Optimizers and gradient clipping launch one kernel for each group. A mode does not see this call.
+
+    The first list decides. A tensor of another list must be on the same device, or be a count of steps on the CPU.
+    """
+    places = [CPU if tensor is None else place_of(tensor) for tensor in lists[0]] if lists else []
+    if all(place < 0 for place in places):
+        return _group_by_real_device(lists, with_indices)
+    for tensors in lists[1:]:
+        for tensor, place in zip(tensors, places):
+            if tensor is not None and place_of(tensor) != place and (place_of(tensor) != CPU or tensor.numel() != 1):
+                raise clash("_group_tensors_by_device_and_dtype", place, place_of(tensor))
+    groups = {}
+    for place in dict.fromkeys(places):
+        rows = [row for row, each in enumerate(places) if each == place]
+        there = [[tensors[row] for row in rows] if tensors else [] for tensors in lists]
+        for (_, dtype), (grouped, indices) in _group_by_real_device(there, with_indices).items():
+            groups[_device_of(place), dtype] = grouped, [rows[index] for index in indices]
+    return groups
+
+
 OVERRIDES: dict[str, Callable[..., Any]] = {
     "to": to,
     "type_as": to,
@@ -101,6 +134,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "get_device": lambda _, tensor: max(place_of(tensor), CPU),
     "device": with_indices_as_gpus,
     "_parse_to": with_indices_as_gpus,
+    "data_ptr": data_ptr,
     "numpy": numpy,
     "__array__": numpy,
     "type": type_,

@@ -43,6 +43,12 @@ def place_of(tensor: torch.Tensor) -> int:
     return getattr(storage_of(tensor), "_gpu", CPU) if tensor.layout is torch.strided else CPU
 
 
+def address_of(storage: Any) -> int:
+    """Where a GPU sees it, if the simulation has a say in that. Otherwise it is the real address."""
+    allocated_at = storage._allocation.address if hasattr(storage, "_allocation") else None
+    return allocated_at or getattr(storage, "_gpu_address", None) or torch._C.StorageBase.data_ptr(storage)
+
+
 def shared_place(values: Iterable[Any]) -> int | None:
     """The place of the tensors in `values`, if they have just one."""
     places = set(map(place_of, tensors_in(values)))

@@ -13,10 +13,11 @@ from typing import Any, Self
 import torch
 import torch.utils.checkpoint
 
-from . import generators, graphs, host_memory, waits
-from .memory import capacity, peak, resize, used
+from . import allocator, generators, graphs, host_memory, waits
+from .memory import attention_kernel, capacity, empty_cache, peak, reserved, resize, used
 from .mode import SimulatedGpus
-from .places import machine, parse, thread
+from .overrides import group_by_device_and_dtype
+from .places import address_of, machine, parse, place_of, thread
 
 
 NAME = "Simulated GPU"
@@ -83,7 +84,7 @@ class CurrentDevice(contextlib.ContextDecorator):
 
 
 class MemoryPool:
-    """Only its name matters, since there is no caching allocator."""
+    """Only its name matters: nothing is allocated from it."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.id = next(graphs.pool_handles)
@@ -146,7 +147,16 @@ def _per_gpu(function: Callable[[int], Any]) -> Callable[..., Any]:
 
 def _memory_stats(gpu: int) -> dict[str, int]:
     counts = {"current": used[gpu], "peak": peak[gpu]}
-    return {f"{kind}_bytes.all.{name}": count for kind in ("allocated", "reserved") for name, count in counts.items()}
+    stats = {f"{kind}_bytes.all.{name}": count for kind in ("allocated", "reserved") for name, count in counts.items()}
+    return stats | {"reserved_bytes.all.current": reserved(gpu)}
+
+
+def _fused_sdp_choice(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: torch.Tensor | None = None, **options: Any
+) -> int:
+    if place_of(query) < 0:
+        return torch._C._VariableFunctions._fused_sdp_choice(query, key, value, attn_mask, **options)
+    return attention_kernel(query, attn_mask is not None, query.shape[-3] != key.shape[-3]).value
 
 
 def _replace_device_functions(count: int, memory: int) -> None:
@@ -156,9 +166,10 @@ def _replace_device_functions(count: int, memory: int) -> None:
         "is_available": _returning(True),
         "device_count": _returning(count),
         "current_stream": _current_stream,
-        "synchronize": lambda device=None: waits.forbid_in_capture("a wait for the GPU"),
-        "empty_cache": _returning(None),
-        **dict.fromkeys(["memory_allocated", "memory_reserved"], _per_gpu(lambda gpu: used[gpu])),
+        "synchronize": _per_gpu(graphs.synchronize),
+        "empty_cache": empty_cache,
+        "memory_allocated": _per_gpu(lambda gpu: used[gpu]),
+        "memory_reserved": _per_gpu(reserved),
         "max_memory_allocated": _per_gpu(lambda gpu: peak[gpu]),
         "memory_stats": _per_gpu(_memory_stats),
         "reset_peak_memory_stats": _per_gpu(lambda gpu: peak.__setitem__(gpu, used[gpu])),
@@ -171,7 +182,7 @@ def _replace_device_functions(count: int, memory: int) -> None:
         device=CurrentDevice,
         current_device=lambda: thread.current_gpu,
         set_device=lambda device: setattr(thread, "current_gpu", parse(device)),
-        mem_get_info=_per_gpu(lambda gpu: (capacity[gpu] - used[gpu], memory)),
+        mem_get_info=_per_gpu(lambda gpu: (capacity[gpu] - reserved(gpu), memory)),
         get_device_name=_returning(NAME),
         get_device_capability=_returning(CAPABILITY),
         get_device_properties=_returning(properties),
@@ -197,7 +208,13 @@ def _replace_device_functions(count: int, memory: int) -> None:
         current_device_index=torch.cuda.current_device,
         get_memory_info=torch.cuda.mem_get_info,
     )
-    vars(torch).update(Generator=generators.Generator, Stream=Queue, Event=Queue)
+    vars(torch).update(Generator=generators.Generator, Stream=Queue, Event=Queue, _fused_sdp_choice=_fused_sdp_choice)
+    vars(torch._C).update(
+        _cuda_endAllocateToPool=allocator.end_allocating_to_pool, _cuda_releasePool=allocator.release_pool
+    )
+    torch.cuda._utils._get_gpu_runtime_library = _returning(host_memory.driver)
     device_module = torch.get_device_module
     torch.get_device_module = lambda device=None: device_module("cuda" if device is None else device)
+    torch._C._group_tensors_by_device_and_dtype = group_by_device_and_dtype  # type: ignore[assignment]
     torch.UntypedStorage.resize_ = resize
+    torch.UntypedStorage.data_ptr = address_of

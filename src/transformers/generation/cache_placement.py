@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..cache_utils import Cache, EncoderDecoderCache
+from ..placement.captures import synchronize
 from ..placement.hooks import execution_device
 from ..pytorch_utils import move_to_device
 
@@ -20,8 +21,8 @@ def move_cache_to_layers(model: Any, cache: Any) -> None:
         devices = _layer_devices(model.get_decoder()) if is_split else dict.fromkeys(range(len(cache)), model.device)
         for index, layer in enumerate(getattr(cache, "layers", ())):
             if index in devices and getattr(layer, "device", None) not in (None, devices[index]):
-                if cache.offloading and layer.device.type != "cpu":  # its copies to and from the CPU do not block
-                    torch.accelerator.synchronize(layer.device)
+                if cache.offloading:  # its copies to and from the CPU do not block
+                    synchronize(layer.device)
                 _move_layer(layer, devices[index])
                 if cache.offloading and index > 0:
                     cache.offload(index, cache.only_non_sliding)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..utils import logging
 from . import targets
+from .compaction import return_freed_memory
 from .dispatch import undispatch
 from .hooks import compute_devices, offloads
 from .inputs import take_inputs_from_any_device
@@ -75,6 +76,7 @@ def set_device_map(model: Any, device_map: Any, max_memory: Any, offload_folder:
         if offload_pinned:
             with _without(unlisted):
                 device_map = pinned.pin_offloaded(model, device_map)
+        return_freed_memory(weights)
     undispatch(model)
     if len(set(device_map.values())) == 1 and "disk" not in device_map.values():
         return take_inputs_from_any_device(model)

@@ -26,7 +26,8 @@ class Weight:
 
     def __init__(self, name: str, module: nn.Module, tensor: Tensor) -> None:
         self.holders: dict[str, nn.Module] = {}
-        self.name, self.tensor, self._found = name, tensor, tensor
+        self.name, self.tensor = name, tensor
+        self._stand_in = tensor if tensor.is_meta else None
         self._source = _source_of(name, module, tensor) if tensor.is_meta else None
         self._pinned_to = tensor.device if pinned.is_pinned(tensor) else None
         self.file = self._source and stores.file_of(self._source.hook.weights_map, self._source.name, tensor.dtype)
@@ -42,9 +43,9 @@ class Weight:
             self._take_from_hook(self._source)
         if self.target == "disk":
             self.file = stores.written(pinned.on_host(self.tensor.detach()), self.name, folder)
-            self._send(CPU, stores.mapped(self.file))
+            self.send(CPU, stores.mapped(self.file))
         elif not (self.stays_pinned and self._pinned_to):
-            self._send(self.target)
+            self.send(self.target)
 
     def move_back(self) -> None:
         if self._pinned_to is not None:
@@ -52,12 +53,12 @@ class Weight:
                 pinned.pin(self.tensor, self._pinned_to)
                 pinned.move_quantization_state(self.tensor, self._pinned_to)
         elif self._source is None:
-            self._send(self.origin)
-        elif self.tensor is not self._found:
-            self._send(CPU, self._source.on_host() if self.origin == "disk" else None)
+            self.send(self.origin)
+        elif self.tensor is not self._stand_in:
+            self.send(CPU, self._source.on_host() if self.origin == "disk" else None)
             if self.origin != "disk":
                 stores.put(self._source.hook.weights_map, self._source.name, self.tensor.detach())
-            self.hold(self._found)
+            self.hold(self._stand_in)
 
     def hold(self, tensor: Tensor | None, names: Any = None) -> None:
         for name in self.holders if names is None else names:
@@ -75,7 +76,8 @@ class Weight:
         if self.origin != "disk":  # or the hook would keep the RAM
             stores.put(source.hook.weights_map, source.name, torch.empty(0, device=CPU))
 
-    def _send(self, device: Any, values: Tensor | None = None) -> None:
+    def send(self, device: Any, values: Tensor | None = None) -> None:
+        """Puts it on `device`, with its gradient and its scales. `values` are its own, if they are there already."""
         tensor = self.tensor
         if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):  # as torchao's, with inner tensors
             sent = tensor.to(device)

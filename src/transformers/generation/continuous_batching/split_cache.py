@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...placement.captures import capture_lock, synchronize
 from ...placement.hooks import compute_devices
+from ...placement.ram import available_ram
 from .cache import PagedAttentionCache
 from .cache_share import CacheShare
-from .utils import synchronize_device
 
 
 def build_cache(model: Any, cached_tensor_meta: dict[int, Any], **settings: Any) -> PagedAttentionCache:
@@ -94,14 +95,15 @@ class SplitPagedCache(PagedAttentionCache):
 
     def synchronize(self) -> None:
         for share in self.shares:
-            synchronize_device(share.device)
+            synchronize(share.device)
 
     def release_memory(self) -> int:
-        with self._release_lock:
+        with self._release_lock, capture_lock():
             return sum(share.release_memory() for share in self.shares if share.bytes_per_sector)
 
     def restore_memory(self) -> bool:
-        is_at_same_address = [share.restore_memory() for share in self.shares]
+        with capture_lock():
+            is_at_same_address = [share.restore_memory() for share in self.shares]
         return all(is_at_same_address)
 
     def _max_num_sectors(
@@ -126,9 +128,8 @@ class SplitPagedCache(PagedAttentionCache):
 
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        import psutil  # a dependency of accelerate
-
-        return psutil.virtual_memory().available
+        return available_ram()
     module = torch.get_device_module(device)
-    module.empty_cache()
+    with capture_lock():
+        module.empty_cache()
     return module.mem_get_info(device)[0]

@@ -14,7 +14,7 @@ from ...utils import import_utils
 from .obstacles import NotReplayable
 
 
-WAIT = "called a synchronizing CUDA operation"
+WAIT = "called a synchronizing"  # "CUDA operation" follows, or under ROCm "HIP operation"
 _NOT_THE_CAUSE = (str(Path(torch.__file__).parent), str(Path(__file__).parent), warnings.__file__)
 # Torch's debug mode and Python's warning filters are those of the whole process.
 _one_at_a_time = threading.Lock()

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
@@ -12,18 +11,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ...placement.captures import between_captures, capture_lock
 from .obstacles import NotReplayable
 from .rehearsal import as_if_captured
 
 
 # They launch nothing, so they need not start a graph.
 METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "stride", "is_contiguous", "__len__"}
-_one_at_a_time = threading.Lock()
+# Later versions release the pool of a spoilt capture by themselves.
+LEAKS_SPOILT_POOLS = torch.__version__ < "2.14"
 
 
 @functools.cache
 def _capture_stream(callers_stream: Any) -> Any:
-    """Graphs of one capture stream share cuBLAS's workspace, so they must all be replayed on one stream."""
+    """The default stream cannot be captured, and torch has only a few others, which it hands out in turn."""
     return torch.cuda.Stream(callers_stream.device)
 
 
@@ -38,7 +39,7 @@ class Tape(TorchFunctionMode):
         self._sent: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}
         self._gpu: torch.device | None = None
         self._capture = ExitStack()
-        with _one_at_a_time, ExitStack() as settings:
+        with capture_lock(), ExitStack() as settings:
             # Outside inference mode tensors count their changes. A cached cast would be freed under the graph.
             settings.enter_context(torch.inference_mode(False))
             settings.enter_context(torch.no_grad())
@@ -47,7 +48,13 @@ class Tape(TorchFunctionMode):
             if gc.isenabled():  # to free an old graph is an error during a capture
                 settings.callback(gc.enable)
                 gc.disable()
+            # A capture can neither use torch's cached memory nor free it, and the pools of dead graphs count as such.
+            torch.cuda.empty_cache()
+            self._capture_nothing()
             self._record(step, gpus)
+
+    def __del__(self) -> None:
+        between_captures(self._steps.clear)  # another thread may be capturing
 
     def play(self) -> None:
         for step in self._steps:
@@ -60,15 +67,29 @@ class Tape(TorchFunctionMode):
                 self.outputs = as_if_captured(step)
             self._close()
         except BaseException:
-            # A spoilt capture raises as it ends, and leaves the GPU's generator unusable until another has ended.
-            gpu = self._gpu or gpus[0]
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # a spoilt capture raises as it ends
                 self._close()
+            self._steps.clear()
             with suppress(RuntimeError):
-                self._pools[gpu] = torch.cuda.graph_pool_handle()
-                self._open(gpu)
-                self._close()
+                self._capture_nothing()
             raise
+        self._capture_nothing()
+
+    def _capture_nothing(self) -> None:
+        """
+        Captures and drops an empty graph on each stream, which makes torch forget that stream's cuBLAS workspace.
+
+        A workspace lies in the pool of the first capture that needs it, and would be freed with that pool under all
+        later graphs of the stream. This way each tape allocates its own, which lasts as long as its graphs.
+        It also makes the GPU's generator usable again after a spoilt capture.
+        """
+        for gpu, stream in self._streams.items():
+            with torch.cuda.device(gpu), torch.cuda.stream(stream):
+                graph = torch.cuda.CUDAGraph()
+                pool = torch.cuda.graph_pool_handle()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                _end(graph, gpu, pool)
+                graph.reset()
 
     def _open(self, gpu: torch.device) -> None:
         self._close()
@@ -78,7 +99,7 @@ class Tape(TorchFunctionMode):
         self._capture.enter_context(torch.cuda.device(gpu))
         self._capture.enter_context(torch.cuda.stream(self._streams[gpu]))
         graph.capture_begin(self._pools[gpu], capture_error_mode="thread_local")
-        self._capture.callback(_end, graph)
+        self._capture.callback(_end, graph, gpu, self._pools[gpu])
         self._steps.append(graph.replay)
 
     def _close(self) -> None:
@@ -124,10 +145,26 @@ class Tape(TorchFunctionMode):
         return self._sent[key][0]
 
 
-def _end(graph: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a stretch may hold views alone
-        graph.capture_end()
+def _end(graph: torch.cuda.CUDAGraph, gpu: torch.device, pool: tuple[int, int]) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a stretch may hold views alone
+            graph.capture_end()
+    except RuntimeError:
+        if LEAKS_SPOILT_POOLS and not _holds_pool(graph):
+            with suppress(RuntimeError):  # some versions have done this much
+                torch._C._cuda_endAllocateToPool(gpu.index, pool)
+            torch._C._cuda_releasePool(gpu.index, pool)
+        raise
+
+
+def _holds_pool(graph: torch.cuda.CUDAGraph) -> bool:
+    """Whether the capture got far enough for the graph to release its pool when it is freed."""
+    try:
+        graph.pool()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _named_device(name: str, args: tuple, kwargs: dict[str, Any]) -> torch.device | None:

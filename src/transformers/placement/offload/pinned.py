@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...utils import logging
-from .pages import host_view, mapped_copy
+from ..captures import synchronize
+from ..ram import bytes_in_files
+from .pages import host_view, mapped_copy, require_ram
 
 
 logger = logging.get_logger(__name__)
@@ -55,7 +57,7 @@ def on_host(value: Any) -> Any:
     """For saving, whose conversions would otherwise fill the GPU."""
     if not isinstance(value, Tensor) or (view := host_view(value)) is None:
         return value
-    torch.cuda.synchronize(value.device)
+    synchronize(value.device)
     return view
 
 
@@ -89,6 +91,7 @@ def pin_offloaded(model: nn.Module, device_map: Any) -> Any:
     # Norms, biases and buffers are small, and are read more often than once.
     large = [each for each in in_ram if isinstance(each, nn.Parameter) and each.ndim > 1 and each.numel()]
     try:
+        require_ram(bytes_in_files(large))  # the others make room for their copies as they go
         for weight in logging.tqdm(large, desc="Pinning weights"):
             pin(weight, device)
     except (RuntimeError, OSError) as error:
