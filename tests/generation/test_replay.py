@@ -41,7 +41,7 @@ from .test_cache_continuation import next_turn
 
 
 OPTIONS = {"max_new_tokens": 16, "eos_token_id": None, "return_dict_in_generate": True}
-SPARSE = {"encoder_sparse_step": 2, "decoder_sparse_step": 1}
+SPARSE_ENCODER = {"encoder_sparse_step": 2}
 
 
 def counted(model):
@@ -99,10 +99,10 @@ class PlainTest(ReplayTestCase):
 
     @parameterized.expand(product(ARCHITECTURES, [1, 3]))
     def test_architecture(self, architecture, rows):
-        model = on_gpu(architecture, **SPARSE if architecture == "nllb_moe" else {})
+        model = on_gpu(architecture, **SPARSE_ENCODER if architecture == "nllb_moe" else {})
         inputs = on("cuda:0", tiny_inputs(model, rows))
         self.assertEqual(self.assert_exact(model, inputs, **ALL_OUTPUTS), 6)
-        self.assertEqual(self.assert_exact(model, on("cuda:0", tiny_inputs(model, rows, length=11)), **ALL_OUTPUTS), 1)
+        self.assertEqual(self.assert_exact(model, on("cuda:0", tiny_inputs(model, rows, length=11)), **ALL_OUTPUTS), 2)
 
     @parameterized.expand(sorted((GREEDY | SAMPLING).keys() - {"offloaded_cache", "output_flags", "guidance"}))
     def test_option(self, name):
@@ -142,7 +142,7 @@ class PlainTest(ReplayTestCase):
         model = on_gpu("llama")
         with torch.inference_mode():
             self.assertEqual(self.assert_exact(model), 6)
-        self.assertEqual(self.assert_exact(model), 1)
+        self.assertEqual(self.assert_exact(model), 2)
 
     def test_through_a_saved_config_and_a_pipeline(self):
         model, folder = on_gpu("llama"), scratch_folder()
@@ -238,7 +238,7 @@ class ChangedModelTest(ReplayTestCase):
         model = get_peft_model(on_gpu("llama"), config)
         model.add_adapter("other", config)
         model.eval()
-        self.assertEqual([self.assert_exact(model) for _ in range(2)], [6, 1])
+        self.assertEqual([self.assert_exact(model) for _ in range(2)], [6, 2])
         with model.disable_adapter():
             self.assertEqual(self.assert_exact(model, **ALL_OUTPUTS), 6)
         model.set_adapter("other")

@@ -1,18 +1,83 @@
-"""All that a recording has frozen: where the weights are, what Python reads to decide, and torch's settings."""
+"""
+What a model's modules hold at one moment.
+
+It never shows that a graph is still right: only a real step can. It shows state that a step moves in Python, and
+tensors that have left the addresses where a graph would read them.
+"""
 
 import weakref
-from types import MethodType
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
-
-from ...configuration_utils import PreTrainedConfig
-from ...placement.module_views import FORWARDS
+from torch import nn
 
 
-# What every module has for torch's bookkeeping, and what only `generate()` reads.
-IGNORED = (vars(torch.nn.Module()).keys() - {"training", "_parameters", "_buffers"}) | {"generation_config"}
+# What every module has for torch's bookkeeping, and what no `forward` reads.
+IGNORED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
+IGNORED |= {"generation_config", "_cached_continuous_batching_manager"}
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+# Objects are opened down to this depth, such as a chain of hooks and then each hook.
+MAX_DEPTH = 2
+
+
+class Fingerprint(NamedTuple):
+    attributes: dict[str, Any]  # by name
+    addresses: list[Any]  # of the modules' tensors on GPUs
+
+    def first_difference(self, other: "Fingerprint") -> str | None:
+        """The name of an attribute that the two do not have alike."""
+        ours, theirs = self.attributes, other.attributes
+        return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
+
+
+def fingerprint(model: nn.Module, cache: Any = None) -> Fingerprint:
+    """With `cache`, also of what the model may keep on that, beside the layers."""
+    freezer = _Freezer()
+    attributes = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name not in IGNORED:
+                attributes[f"{path}.{name}".lstrip(".")] = freezer.freeze(value)
+    for name, value in getattr(cache, "__dict__", {}).items():
+        if name != "layers":
+            attributes[f"cache.{name}"] = _Freezer().freeze(value, MAX_DEPTH)
+    return Fingerprint(attributes, freezer.addresses)
+
+
+def address_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Where and how a kernel reads it. A quantized weight may be a wrapper around other tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return tuple(address_of(part) for part in parts if isinstance(part, torch.Tensor))
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
+class _Freezer:
+    """Turns values into ones that can be compared later, and that keep no tensor or model alive."""
+
+    def __init__(self) -> None:
+        self.addresses: list[Any] = []
+        self._opened: set[int] = set()
+
+    def freeze(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, PLAIN):
+            return value if value == value else "nan"
+        if isinstance(value, torch.Tensor):
+            address = address_of(value)
+            if value.is_cuda:
+                self.addresses.append(address)
+            return address, None if value.is_inference() else value._version
+        if isinstance(value, dict):
+            return [(key, self.freeze(item, depth)) for key, item in list(value.items())]
+        if isinstance(value, (list, tuple, set, frozenset)):
+            return [self.freeze(item, depth) for item in value]
+        identity = _Identity(value) if type(value).__weakrefoffset__ else id(value)
+        is_data = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType)
+        if not is_data or depth == MAX_DEPTH or id(value) in self._opened:
+            return identity
+        self._opened.add(id(value))
+        return identity, self.freeze(vars(value), depth + 1)
 
 
 class _Identity:
@@ -23,51 +88,3 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and self.target() is other.target() is not None
-
-
-def fingerprint(model: Any, gpus: list[torch.device]) -> dict[str, Any]:
-    """By the name of each attribute."""
-    configs: dict[int, Any] = {}
-    state: dict[str, Any] = {"torch's settings": _settings(gpus)}
-    for path, module in model.named_modules():
-        state[f"{path}.__class__"] = type(module), _Identity(type(module).forward)
-        for name, value in vars(module).items():
-            if name not in IGNORED and (name in FORWARDS or not isinstance(value, MethodType)):
-                state[f"{path}.{name}".lstrip(".")] = _frozen(value, configs)
-    return state
-
-
-def of_cache(cache: Any) -> dict[str, Any]:
-    """What a model may keep on its cache, beside the layers."""
-    return {f"cache.{name}": _frozen(value, {}) for name, value in vars(cache).items() if name != "layers"}
-
-
-def first_difference(before: dict[str, Any], after: dict[str, Any]) -> str | None:
-    return next((name for name in before | after if before.get(name) != after.get(name)), None)
-
-
-def _frozen(value: Any, configs: dict[int, Any]) -> Any:
-    if isinstance(value, PLAIN):
-        return value if value == value else "nan"
-    if isinstance(value, torch.Tensor):
-        # An operation reads a number on the CPU when it is recorded, and never again.
-        content = value.item() if value.is_cpu and value.numel() == 1 else None
-        version = None if value.is_inference() else value._version
-        return value.data_ptr(), value.device, value.dtype, value.shape, value.stride(), version, content
-    if isinstance(value, dict):
-        return [(key, _frozen(item, configs)) for key, item in value.items()]
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return [_frozen(item, configs) for item in value]
-    if isinstance(value, PreTrainedConfig):
-        if id(value) not in configs:
-            configs[id(value)] = None  # it may refer to itself
-            configs[id(value)] = _frozen(vars(value), configs)
-        return configs[id(value)]
-    return _Identity(value) if type(value).__weakrefoffset__ else id(value)
-
-
-def _settings(gpus: list[torch.device]) -> list[Any]:
-    cuda = torch.backends.cuda
-    kernels = [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()]
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return [*kernels, cuda.matmul.fp32_precision, autocast, [torch.cuda.current_stream(gpu) for gpu in gpus]]

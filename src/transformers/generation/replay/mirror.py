@@ -1,12 +1,13 @@
 """
 The static cache that graphs read and write, and the loan of a call's own cache to it.
 
-A call prefills its own cache as ever. The contents are copied here for the replayed steps, and back when anything else
-needs them. So what a call returns is the kind of cache that it would be without replay, and is the caller's alone.
+A call prefills its own cache as ever. The contents are moved here for the replayed steps, and handed back for any
+other pass. So what a call returns is the kind of cache that it would be without replay, and is the caller's alone.
 """
 
 import copy
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from ...cache_utils import (
     StaticSlidingWindowLayer,
 )
 from .obstacles import NotReplayable
+from .one_copy import can_share, share
 
 
 KNOWN_LAYERS = {
@@ -103,6 +105,11 @@ class Loan:
     def length(self) -> int:
         return self._counted[0].length
 
+    @property
+    def rows(self) -> int:
+        layer = self._counted[0].layer
+        return len((_keys_and_values(layer) or recurrent_states(layer))[0])
+
     def advance(self, count: int) -> None:
         for stand_in in self._counted:
             stand_in.length += count
@@ -120,8 +127,11 @@ class Loan:
         """What an earlier call left is zeroed: masked keys still take part in the arithmetic, and may be NaN."""
         for stand_in, twin in zip(self._stand_ins, mirror.layers):
             for source, buffer in zip(_keys_and_values(stand_in.layer), _keys_and_values(twin)):
-                held = min(source.shape[2], self.length)
-                buffer.zero_()[:, :, self.length - held : self.length].copy_(source[:, :, :held])
+                start = max(self.length - source.shape[2], 0)
+                if source.data_ptr() != buffer.data_ptr():  # or else it is a view of the buffer
+                    buffer[:, :, :start].zero_()
+                    buffer[:, :, start : self.length].copy_(source[:, :, : self.length - start])
+                buffer[:, :, self.length :].zero_()
             for source, buffer in zip(recurrent_states(stand_in.layer), recurrent_states(twin)):
                 buffer.copy_(source)
             stand_in.twin = twin
@@ -175,12 +185,12 @@ class _StandIn(DynamicLayer):
             if layer.is_sliding:
                 layer.cumulative_length_int = 0
             layer.update(self.keys, self.values)
-        elif self.is_initialized:
-            start = 0
-            if self.is_sliding:
-                start = max((self._cropped_at if layer.record_past else self.length) - layer.sliding_window + 1, 0)
-                layer.cumulative_length = self.length
+        elif self.is_initialized and self.is_sliding:
+            start = max((self._cropped_at if layer.record_past else self.length) - layer.sliding_window + 1, 0)
+            layer.cumulative_length = self.length
             layer.keys, layer.values = self.keys[:, :, start:].clone(), self.values[:, :, start:].clone()
+        elif self.is_initialized:
+            layer.keys, layer.values = self.keys, self.values  # views, until the call ends
 
 
 class Mirror:
@@ -208,6 +218,24 @@ class Mirror:
     def arrive(self, length: int) -> None:
         self._length = length
 
+    def written_by_step(self, columns: slice) -> list[torch.Tensor]:
+        """Views of all that a step changes which fills `columns`."""
+        keys_and_values = [buffer[:, :, columns] for layer in self.layers for buffer in _keys_and_values(layer)]
+        return keys_and_values + self.states
+
+    def bookmark(self, columns: slice) -> Callable[[], None]:
+        """Goes to the start of the step that fills `columns`, and returns a function that undoes that step."""
+        views = self.written_by_step(columns)
+        saved = [view.clone() for view in views]
+        self.seek(columns.start)
+
+        def start_over() -> None:
+            self.seek(columns.start)
+            for view, before in zip(views, saved):
+                view.copy_(before)
+
+        return start_over
+
     @property
     def position(self) -> torch.Tensor:
         """The number of tokens held, on a GPU."""
@@ -230,6 +258,8 @@ def _twin(layer: Any, capacity: int, free_lengths: dict[torch.device, list[torch
     twin.keys, twin.values = (_buffer(states, capacity) for states in (layer.keys, layer.values))
     twin.device, twin.is_sliding, twin.is_initialized = layer.keys.device, layer.is_sliding, True
     twin.cumulative_length = free_lengths[twin.device].pop(0)
+    if can_share(layer):  # at once, which frees its own tensors before the next layer's buffers are made
+        share(layer, twin)
     return twin
 
 

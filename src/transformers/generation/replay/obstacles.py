@@ -49,9 +49,8 @@ def masks_by_window(model: Any) -> bool:
 def _module_obstacle(module: Any, name: str) -> str | None:
     if any(weight is not None and not weight.is_cuda for weight in module._parameters.values()):
         return f"{name} is on the CPU or offloaded"
-    # The library's own hooks only collect hidden states, which become outputs of the graph.
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if any(getattr(hook, "__module__", "") not in _PURE_HOOKS for hook in hooks):
+    if not all(map(_is_harmless, hooks)):
         return f"a replay would skip the forward hooks of {name}"
     # A check in the first steps cannot see a branch that is taken thousands of tokens later.
     rope = str(vars(module).get("rope_type"))
@@ -60,4 +59,10 @@ def _module_obstacle(module: Any, name: str) -> str | None:
     return None
 
 
-_PURE_HOOKS = ("transformers.utils.output_capturing",)
+def _is_harmless(hook: Any) -> bool:
+    """Whether it is one of the libraries' own hooks that change no value."""
+    home, name = getattr(hook, "__module__", None) or "", getattr(hook, "__name__", "")
+    if home == "transformers.utils.output_capturing":  # hidden states become outputs of the graph
+        return True
+    # Gradient checkpointing leaves this on the embeddings, and `generate()` computes no gradients.
+    return home.partition(".")[0] in ("transformers", "peft", "trl") and name.startswith("make_inputs_require_grad")

@@ -1,7 +1,7 @@
 """
 Replay for one model in one call. `step` is the whole algorithm.
 
-A step's result comes from plain decoding or from a graph that has been checked twice, and never from a trial.
+No graph gives a step's result before it has equalled a real step of the same call.
 """
 
 import inspect
@@ -13,12 +13,15 @@ from typing import Any
 import torch
 
 from ...placement.hooks import compute_devices
-from . import fingerprint
+from . import one_copy
 from .buffers import Layout, Step
-from .mirror import Loan, has_keys
+from .failure import Failure, room_per_token
+from .fingerprint import Fingerprint, fingerprint
+from .mirror import Loan, halves, has_keys
 from .obstacles import NotReplayable, masks_by_window, warn
-from .recording import Recording
-from .shelf import MAX_GRAPHS, Shelf
+from .recording import REPLAY_DIFFERS, Recording
+from .shelf import MAX_GRAPHS, Shelf, capacity_for
+from .slowdowns import slowdown
 
 
 # So many kinds of input for one number of tokens show that the inputs change shape as the text grows.
@@ -33,7 +36,17 @@ class Replay:
         self._parameters = inspect.signature(model.forward).parameters
         self._loan: Loan | None = None
         self._release: Any = None
+        self._layers: list[Any] = []  # of the call's cache, which may be views of the mirror
+        self._judged: set[tuple[int, int]] = set()  # the counts and capacities at which replay pays
+        self._attempt: tuple[Any, list[float]] | None = None  # the cache's layout, and the room for its mirror
         self._forget_mirror()
+
+    def prefill(self, cache: Any, plain: Callable[[], Any]) -> Any:
+        """Runs `plain`, the prompt's pass. Its keys go into the mirror of an earlier call, if there is one."""
+        self._unshare()
+        if self._release is None and not self._take_shelf():
+            return plain()
+        return self._run_plain(cache, plain)
 
     def step(self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]) -> Any:
         """Feeds the last `count` of `length` tokens. `plain` would do so without replay."""
@@ -41,14 +54,18 @@ class Replay:
             loan = self._borrow(cache, count, self._max_length - length)
             layout, recording = self._load(describe(), loan, count)
             if recording is not None and recording.is_recorded and not recording.is_trusted:
-                recording.confirm(self._model, layout, loan.length)
+                if (outputs := self._check(layout, recording, loan, count)) is not None:
+                    return outputs
+                recording = self._load(layout.step, loan, count)[1] if self.is_on else None  # to record it anew
         except Exception as error:
             self._give_up(error)
             recording = None
         if recording is not None and recording.is_trusted:
             return self._play(loan, recording, count)
         self.give_back()
-        return plain() if recording is None else self._record(layout, recording, loan, plain)
+        if recording is None:
+            return self._run_plain(cache, plain)
+        return self._record(layout, recording, loan, count, plain)
 
     def give_back(self, copies_back: bool = True) -> None:
         """Makes the call's cache its own again."""
@@ -62,36 +79,91 @@ class Replay:
         """Returns whether the cache is whole. An interrupt inside a replay can tear recurrent states."""
         self.is_on = False
         self.give_back(keeps_cache)
-        self._forget_mirror()
+        if keeps_cache:
+            self._unshare()
         if self._release is not None:
             self._release()
+        self._layers = []
+        self._forget_mirror()
         return not self._is_torn
 
+    def _take_shelf(self) -> bool:
+        if not self._shelf.in_use.acquire(blocking=False):
+            return False
+        self._release = weakref.finalize(self, self._shelf.in_use.release)
+        for recording in self._shelf.recordings.values():
+            recording.distrust()
+        return True
+
+    def _run_plain(self, cache: Any, plain: Callable[[], Any]) -> Any:
+        """Each layer's keys move into the mirror as soon as the pass has made them."""
+        if not self.is_on or self._shelf.mirror is None:
+            return plain()
+        half, _ = halves(cache)
+        self._layers = getattr(half, "layers", [])
+        with one_copy.after_each_update(half, self._share):
+            return plain()
+
+    def _share(self, index: int) -> None:
+        layer, mirror = self._layers[index], self._shelf.mirror
+        if mirror is None or not one_copy.can_share(layer):
+            return
+        if index < len(mirror.layers) and one_copy.fits(layer, mirror.layers[index]):
+            one_copy.share(layer, mirror.layers[index])
+        else:  # the next step would replace it anyway
+            self._forget_mirror()
+            self._shelf.clear()
+
+    def _unshare(self) -> None:
+        """Gives the call's cache a copy of what it has in the mirror. Where that fails, it keeps the mirror's own."""
+        if not self._layers or self._shelf.mirror is None:
+            return
+        try:
+            for layer, twin in zip(self._layers, self._shelf.mirror.layers):
+                one_copy.unshare(layer, twin)
+        except BaseException as error:
+            self._forget_mirror()
+            self._shelf.clear()
+            if not isinstance(error, torch.OutOfMemoryError):
+                raise
+
     def _borrow(self, cache: Any, count: int, left: int) -> Loan:
-        if self._release is None:
-            self._take_shelf()
+        if self._release is None and not self._take_shelf():
+            raise NotReplayable("its graphs are in use by another thread or an outer call")
         loan = self._loan
-        if loan is not None and loan.mirror is not None and loan.length + count <= loan.mirror.capacity:
-            return loan
-        self.give_back()
-        loan = self._loan = Loan(cache)
+        if loan is None or loan.mirror is None or loan.length + count > loan.mirror.capacity:
+            self.give_back()
+            loan = self._loan = Loan(cache)
+            self._layers = loan.layers
+            self._fit_mirror(loan, count, left)
+        self._require_gain(loan, count, self._shelf.mirror.capacity)
+        return loan
+
+    def _fit_mirror(self, loan: Loan, count: int, left: int) -> None:
         end = loan.length + count
         if end > self._max_positions:
             raise NotReplayable(f"the text has passed its {self._max_positions} positions")
         if any(getattr(layer, "is_sliding", False) for layer in loan.layers) and not masks_by_window(self._model):
             raise NotReplayable("it leaves its sliding window to a cache that counts in Python")
-        if self._shelf.fit(loan, end, end + left, self._max_positions, self._cross_length(loan)):
+        capacity = capacity_for(end, end + left, self._max_positions)
+        cross_length = self._cross_length(loan)
+        if self._attempt is None:
+            self._attempt = loan.layout(), room_per_token(self._gpus, capacity)
+            failure = self._shelf.failure
+            if failure is not None and failure.would_recur(fingerprint(self._model), *self._attempt):
+                raise NotReplayable(failure.reason)
+            self._shelf.failure = None
+        if not self._shelf.fits(loan, end, capacity, cross_length):
+            self._require_gain(loan, count, capacity)
             self._forget_mirror()
-        return loan
-
-    def _take_shelf(self) -> None:
-        if not self._shelf.in_use.acquire(blocking=False):
-            raise NotReplayable("its graphs are in use by another thread or an outer call")
-        self._release = weakref.finalize(self, self._shelf.in_use.release)
-        if (current := fingerprint.fingerprint(self._model, self._gpus)) != self._shelf.fingerprint:
-            self._shelf.clear()
-            self._shelf.fingerprint = current
+            self._shelf.build(loan, capacity, cross_length)
             self._shelf.watch(self._model.parameters())
+
+    def _require_gain(self, loan: Loan, count: int, capacity: int) -> None:
+        if (count, capacity) not in self._judged:
+            if reason := slowdown(self._model, loan, count, capacity):
+                raise NotReplayable(reason)
+            self._judged.add((count, capacity))
 
     def _load(self, step: Step, loan: Loan, count: int) -> tuple[Any, Any]:
         """Finds the step's recording, if it gets one, and puts the cache and the inputs where that reads them."""
@@ -116,10 +188,53 @@ class Replay:
             if self._layouts[count] == MAX_LAYOUTS:
                 raise NotReplayable("its inputs change shape as the text grows")
             return None
-        if self._recorded == MAX_GRAPHS:
+        if len(self._new) == MAX_GRAPHS:
             return None
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else self._model.dtype
-        return Recording(self._shelf.mirror, layout.buffers(self._shelf.buffers), torch.finfo(dtype).eps)
+        return Recording(self._shelf.mirror, layout.buffers(self._shelf.buffers), dtype)
+
+    def _check(self, layout: Layout, recording: Recording, loan: Loan, count: int) -> Any:
+        """Holds a graph to a real step, and returns the step's outputs. None if it was stale and no step was taken."""
+        mirror, columns = self._shelf.mirror, slice(loan.length, loan.length + count)
+        before = fingerprint(self._model, mirror.cache)
+        if self._addresses(before) != recording.addresses:
+            self._discard(layout, "its weights moved in the middle of a call")
+            return None
+        start_over = mirror.bookmark(columns)
+        is_taken = False
+        try:
+            real = recording.run_for_real(self._model, layout, columns)
+            # Such a step has to stand, as a second one would move that state once too often.
+            state = before.first_difference(fingerprint(self._model, mirror.cache))
+            if state is None:
+                start_over()
+            is_taken = state is not None or recording.check(real, columns, is_new=layout.key in self._new)
+        finally:
+            if not is_taken:
+                start_over()
+        if not is_taken:
+            self._discard(layout, REPLAY_DIFFERS)
+            return None
+        self._is_torn = bool(mirror.states)
+        loan.advance(count)
+        self._is_torn = False
+        self._held[layout.key] = real.storages
+        if state is not None:
+            self._discard(layout, f"it keeps state in Python, in `{state}`")
+        return recording.model_output(real.outputs, loan.cache)
+
+    def _discard(self, layout: Layout, reason: str) -> None:
+        """If a graph of an earlier call is stale, so are the others. A new one would fail again, for `reason`."""
+        if layout.key in self._new:
+            self._give_up(NotReplayable(reason))
+            return
+        self._shelf.drop_untrusted()
+        self._met.add(layout.key)
+        self._written.clear()
+
+    def _addresses(self, model: Fingerprint) -> Any:
+        """Also of what only compiled extensions read, which no trace shows. Graphs keep to their stream, too."""
+        return model.addresses, [torch.cuda.current_stream(gpu) for gpu in self._gpus]
 
     def _play(self, loan: Loan, recording: Recording, count: int) -> Any:
         mirror = self._shelf.mirror
@@ -131,21 +246,23 @@ class Replay:
         self._is_torn = False
         return outputs
 
-    def _record(self, layout: Layout, recording: Recording, loan: Loan, plain: Callable[[], Any]) -> Any:
-        def state() -> dict[str, Any]:
-            return fingerprint.fingerprint(self._model, self._gpus) | fingerprint.of_cache(loan.cache)
-
-        before, expected = state(), plain()
+    def _record(self, layout: Layout, recording: Recording, loan: Loan, count: int, plain: Callable[[], Any]) -> Any:
+        before = fingerprint(self._model, loan.cache)
+        expected = self._run_plain(loan.cache, plain)
         try:
             # Known before any trial, which would move that state once too often.
-            if name := fingerprint.first_difference(before, state()):
+            if name := before.first_difference(fingerprint(self._model, loan.cache)):
                 raise NotReplayable(f"it keeps state in Python, in `{name}`")
-            recording.record(self._model, layout, self._gpus, loan.length, expected)
+            if self._shelf.mirror is not loan.mirror:
+                raise NotReplayable("it has no static cache, as a step changes the shape of its keys")
+            recording.addresses = self._addresses(before)
+            recording.record(self._model, layout, self._gpus, slice(loan.length, loan.length + count), expected)
         except Exception as error:
             self._give_up(error)
         else:
             self._shelf.add(layout.key, recording)
-            self._recorded += 1
+            self._shelf.watch(self._model.parameters())
+            self._new.add(layout.key)
             self._written.clear()  # an old recording may have gone, and its buffers with it
             self._ready.clear()
         return expected
@@ -155,16 +272,27 @@ class Replay:
         self.give_back()
         if self._release is not None:
             self._shelf.clear()
+        self._layers = []
         self._forget_mirror()
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         if not isinstance(error, NotReplayable):
             reason = f"a trial on a static cache failed with {type(error).__name__}: {reason}"
+            self._remember(reason, lacked_memory=isinstance(error, torch.OutOfMemoryError))
         warn(self._model, reason)
 
+    def _remember(self, reason: str, lacked_memory: bool) -> None:
+        if self._attempt is not None:
+            cache_layout, rooms = self._attempt
+            rooms_that_lacked = rooms if lacked_memory else None
+            self._shelf.failure = Failure(reason, fingerprint(self._model), cache_layout, rooms_that_lacked)
+
     def _forget_mirror(self) -> None:
-        self._met, self._layouts, self._recorded = set[Any](), Counter[int](), 0
+        self._met, self._layouts = set[Any](), Counter[int]()
+        self._new: set[Any] = set()  # the keys of the graphs that this call recorded
         self._written: dict[Any, torch.Tensor] = {}
         self._ready: dict[int, tuple[Any, ...]] = {}
+        # What the trusted graphs read stays allocated until the call ends, whatever becomes of the model.
+        self._held: dict[Any, list[Any]] = {}
 
     def _cross_length(self, loan: Loan) -> int:
         """The encoder's length if a mask can hide padding after it, or else 0."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .failure import Failure
 from .mirror import Loan, Mirror, has_keys
 from .recording import Recording
 
@@ -32,10 +33,20 @@ def rounded(length: int) -> int:
     return (length // unit + 1) * unit
 
 
+def capacity_for(end: int, last: int, limit: int) -> int:
+    """For a step that ends at column `end`, in a call that ends at `last`, of a model with `limit` positions."""
+    return min(rounded(max(min(last, end + max(HORIZON, end // 2)), end) + SLACK), limit)
+
+
+def _layout(loan: Loan, cross_length: int) -> Any:
+    cross_sizes = [layer.keys.shape[2] for layer in loan.cross_layers if has_keys(layer) and not cross_length]
+    return loan.layout(), cross_sizes
+
+
 class Shelf:
     def __init__(self) -> None:
         self.in_use = threading.Lock()
-        self.fingerprint: dict[str, Any] = {}
+        self.failure: Failure | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -54,22 +65,24 @@ class Shelf:
 
         self._watch = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
 
-    def fit(self, loan: Loan, end: int, last: int, limit: int, cross_length: int) -> bool:
+    def fits(self, loan: Loan, end: int, capacity: int, cross_length: int) -> bool:
         """
-        For a step that ends at column `end`, in a call that ends at `last`, of a model with `limit` positions.
-        `cross_length` is the encoder's, if it may be padded. Returns whether that took a new mirror.
+        Whether the mirror serves a step that ends at column `end`, for which a new one would have `capacity`.
+        `cross_length` is the encoder's, if it may be padded.
         """
-        wanted = min(rounded(max(min(last, end + max(HORIZON, end // 2)), end) + SLACK), limit)
-        cross_sizes = [layer.keys.shape[2] for layer in loan.cross_layers if has_keys(layer) and not cross_length]
-        layout = [loan.layout(), cross_sizes]
-        if layout == self._layout and end <= self.mirror.capacity <= MAX_WASTE * wanted:
-            if not cross_length or cross_length < self.mirror.cross_length <= MAX_WASTE * rounded(cross_length):
-                return False
+        if _layout(loan, cross_length) != self._layout or not end <= self.mirror.capacity <= MAX_WASTE * capacity:
+            return False
+        return not cross_length or cross_length < self.mirror.cross_length <= MAX_WASTE * rounded(cross_length)
+
+    def build(self, loan: Loan, capacity: int, cross_length: int) -> None:
+        """Replaces the mirror, and with it all graphs."""
         self.clear()
         with torch.inference_mode(False), torch.no_grad():
-            self.mirror = Mirror(loan, wanted, cross_length and rounded(cross_length + SLACK // 2))
-        self._layout = layout
-        return True
+            self.mirror = Mirror(loan, capacity, cross_length and rounded(cross_length + SLACK // 2))
+        self._layout = _layout(loan, cross_length)
+
+    def drop_untrusted(self) -> None:
+        self.recordings = {key: recording for key, recording in self.recordings.items() if recording.is_trusted}
 
     def add(self, key: Any, recording: Recording) -> None:
         self.recordings[key] = recording

@@ -95,6 +95,8 @@ class Runner:
         if self.replay is not None and self.replay.is_on and self.is_prefilled:
             describe, plain = partial(self._describe, overrides), partial(self._forward, True, overrides)
             outputs = self.replay.step(self.cache, self.length - self.seen, self.length, describe, plain)
+        elif self.replay is not None and self.replay.is_on:
+            outputs = self.replay.prefill(self.cache, partial(self._forward, uncompiled, overrides))
         else:
             outputs = self._forward(uncompiled, overrides)
         if is_new := (cache := outputs.cache) is not self.cache:

@@ -1,0 +1,79 @@
+"""Where a replayed step would be slower than a plain one. A wrong guess here costs speed and nothing else."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...integrations import moe
+from ...placement.offload.pinned import is_pinned
+from ...utils.import_utils import get_device_type
+from .mirror import Loan, has_keys
+from .rehearsal import as_if_captured
+
+
+# Both are fitted to Llama-3.1-8B's shape on an H200: 39 tokens a second plain, 129 replayed, 100 with 4,096 keys.
+PYTHON_SECONDS_PER_LAYER = 0.8e-3
+MASKED_SHARE_OF_BANDWIDTH = 0.5
+# A dynamic layer is read and written as it grows, and read again by attention.
+GROWTH_PASSES, FLASH_PASSES = 2, 1
+# The estimate is coarse, so replay steps aside only for a loss beyond this factor.
+MARGIN = 1.1
+
+
+def slowdown(model: Any, loan: Loan, count: int, capacity: int) -> str | None:
+    """Why not to replay steps of `count` tokens with a static cache of `capacity`, or None."""
+    if loan.rows * count > 1 and any(map(_fetches_experts_by_token, model.modules())):
+        return "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once"
+    if _is_attention_slower(model, loan, count, capacity):
+        return "the text is so long that attention over a masked, static cache would cost more than replay saves"
+    return None
+
+
+def _fetches_experts_by_token(module: Any) -> bool:
+    """Whether these are pinned experts that take `batched_mm` in a graph alone."""
+    if not hasattr(module, "is_concatenated") or module.config._experts_implementation != "auto":
+        return False
+    if not any(map(is_pinned, module.parameters(recurse=False))):
+        return False
+    token = torch.empty(1, 1, device="meta")
+    return as_if_captured(partial(moe.get_best_experts_implementation, module, token, token)) == "batched_mm"
+
+
+def _is_attention_slower(model: Any, loan: Loan, count: int, capacity: int) -> bool:
+    """A plain step takes as long as Python or the GPU, whichever is slower. A replayed one takes the GPU's time."""
+    layers = [layer for layer in loan.layers if has_keys(layer)]
+    if not layers:
+        return False
+    config = model.config.get_text_config(decoder=True)
+    is_plain_masked = loan.rows * count > 1 or config._attn_implementation != "sdpa"
+    # In bytes, at the GPU's full bandwidth
+    plain = replayed = _dense_bytes(model)
+    for layer in layers:
+        _, key_heads, length, _ = layer.keys.shape
+        per_token = (layer.keys.nbytes + layer.values.nbytes) / max(length, 1)
+        masked_passes = _masked_passes(config, key_heads)
+        replayed += per_token * capacity * masked_passes
+        plain += per_token * length * (GROWTH_PASSES + (masked_passes if is_plain_masked else FLASH_PASSES))
+    python = len(loan.layers) * PYTHON_SECONDS_PER_LAYER * _bandwidth(layers[0].keys.device)
+    return replayed > MARGIN * max(plain, python)
+
+
+def _masked_passes(config: Any, key_heads: int) -> float:
+    """Under a mask, the keys that a group of query heads shares are first written out for each of them."""
+    heads = getattr(config, "num_attention_heads", None)
+    group = heads // key_heads if isinstance(heads, int) else 1
+    passes = 1 + 2 * group if group > 1 else 1
+    return passes / MASKED_SHARE_OF_BANDWIDTH
+
+
+def _dense_bytes(model: nn.Module) -> float:
+    """Without stacked experts, of which a step reads few."""
+    return sum(weight.numel() * weight.element_size() for weight in model.parameters() if weight.ndim <= 2)
+
+
+def _bandwidth(gpu: torch.device) -> float:
+    """In bytes a second. A GPU that does not report it is taken to be fast."""
+    bandwidth, _ = moe._DEVICE_STRATEGIES[get_device_type(gpu)](gpu)
+    return bandwidth or float("inf")
