@@ -1,18 +1,21 @@
 """Continuous batching gives the tokens of one device under any placement, with each layer's pages on its own GPU."""
 
 import gc
+import threading
 import unittest
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from unittest import mock
 
 import torch
 from accelerate import cpu_offload, dispatch_model
 from parameterized import parameterized
+from peft import LoraConfig
 
 import simulated_gpus
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import PagedAttentionCache
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.utils import logger
 from transformers.testing_utils import require_torch_multi_gpu
 
@@ -68,11 +71,40 @@ def batched(model, generation=None, **batching):
     return tokens_of(model.generate_batch(PROMPTS, **configs(generation, **batching)).values())
 
 
-@cache
-def plain_tokens(kind):
-    model, options = placed(model_of(kind), 0), {"max_new_tokens": 5, "eos_token_id": None}
+def generated(model):
+    options = {"max_new_tokens": 5, "eos_token_id": None}
     rows = [model.generate(torch.tensor([ids], device=0), **options)[0, len(ids) :].tolist() for ids in PROMPTS]
     return {f"req_{index}": row for index, row in enumerate(rows)}
+
+
+@cache
+def plain_tokens(kind):
+    return generated(placed(model_of(kind), 0))
+
+
+def answer(manager, prompt):
+    result = manager.get_result(manager.add_request(prompt), timeout=60)
+    assert result.error is None
+    return result.generated_tokens
+
+
+@contextmanager
+def paused_after_one_pass(manager, prompt):
+    """The request for `prompt` is then in flight."""
+    step, has_stepped = ContinuousBatchProcessor._generation_step, threading.Event()
+
+    def step_and_wait(processor, model):
+        step(processor, model)
+        has_stepped.set()
+        while not manager.background_thread_status.is_pause_requested():
+            manager._wake_up_loop.wait(0.01)
+
+    with ExitStack() as pause:
+        with mock.patch.object(ContinuousBatchProcessor, "_generation_step", step_and_wait):
+            manager.add_request(prompt)
+            assert has_stepped.wait(60)
+            pause.enter_context(manager.pause())
+        yield
 
 
 def warmed_up(model, **batching):
@@ -170,16 +202,14 @@ class FeatureTest(unittest.TestCase):
     def test_a_pause_releases_the_pages_on_every_gpu(self):
         model = by_layers(model_of("llama"), [0, 1, 1, 1])
         with model.continuous_batching_context_manager(**configs()) as manager:
-            results = [manager.get_result(manager.add_request(PROMPTS[0]), timeout=60)]
-            with manager.pause():
+            with paused_after_one_pass(manager, PROMPTS[0]):
                 gc.collect()
                 before = allocated()
                 with manager.pause(release_memory=True) as released:
                     self.assertEqual((before - allocated()).tolist(), [26 * PAGE_BYTES, 3 * 26 * PAGE_BYTES])
             self.assertEqual(released, 4 * 26 * PAGE_BYTES)
-            # It goes on from the restored pages of the first prompt.
-            results.append(manager.get_result(manager.add_request(PROMPTS[1]), timeout=60))
-        self.assertEqual(tokens_of(results), {name: plain_tokens("llama")[name] for name in ("req_0", "req_1")})
+            result = manager.get_result(timeout=60)  # it goes on from the restored pages
+        self.assertEqual(tokens_of([result]), {"req_0": plain_tokens("llama")["req_0"]})
 
     def test_a_block_table_leads_to_the_layers_pages(self):
         """Flash attention, which reads the cache through the table, may not be installed."""
@@ -199,6 +229,87 @@ class FeatureTest(unittest.TestCase):
             found = torch.stack([kwargs[name][pages].flatten(0, 1) for name in ("k_cache", "v_cache")])
             torch.testing.assert_close(found, pair[:, 0].transpose(1, 2))
             self.assertEqual((padding, kwargs["block_table"].dtype), (-1, torch.int32))
+
+
+def with_adapters(placement=0):
+    model = model_of("llama")
+    for name in ("other", "active"):
+        model.add_adapter(LoraConfig(r=4, lora_alpha=32, target_modules=["v_proj"], init_lora_weights=False), name)
+    return model.eval().to(placement)
+
+
+def values(model):
+    return model.model.layers[0].self_attn.v_proj
+
+
+@require_torch_multi_gpu
+class ChangedModelTest(unittest.TestCase):
+    """The right tokens are those of `generate()` with the model as it then is."""
+
+    CHANGES = {
+        "edited_through_data": lambda model: values(model).weight.data.neg_(),
+        "new_weight": lambda model: setattr(values(model).weight, "data", -values(model).weight.data),
+        "other_adapter": lambda model: model.set_adapter("other"),
+        "disabled_adapter": lambda model: model.disable_adapters(),
+        "rescaled_adapter": lambda model: values(model).scale_layer(-3),
+    }
+    GRAPHS = {"use_cuda_graph": (False, True)}
+
+    def kept(self, model, **batching):
+        results = model.generate_batch(PROMPTS, **configs(**batching), persistent_manager=True, warmup=False)
+        return list(tokens_of(results.values()).values())
+
+    @parameterized.expand(CHANGES)
+    def test_between_sessions(self, name):
+        model = with_adapters()
+        before = self.kept(model, **self.GRAPHS)
+        self.CHANGES[name](model)
+        expected = list(generated(model).values())
+        self.assertNotEqual(expected, before)
+        self.assertEqual(self.kept(model), expected)
+
+    def test_graphs_outlast_an_edit_in_place(self):
+        model = with_adapters()
+        self.kept(model, **self.GRAPHS)
+        with spy(torch.cuda.CUDAGraph, "capture_begin") as capture, spy(torch.cuda.CUDAGraph, "replay") as replay:
+            self.CHANGES["edited_through_data"](model)
+            self.kept(model)
+        capture.assert_not_called()
+        replay.assert_called()
+
+    def test_moves_and_a_cast(self):
+        model = placed(model_of("llama"), 0)
+        self.kept(model, **self.GRAPHS)
+        for place in ("split", 1, "offloaded"):
+            model.set_device_map(placement_map(model, place) if isinstance(place, str) else place)
+            self.assertEqual(self.kept(model), list(plain_tokens("llama").values()))
+        model.to(0).double()
+        self.assertEqual(self.kept(model), list(generated(model).values()))
+
+    def test_after_training(self):
+        model = placed(tiny_model("gpt2", resid_pdrop=0.5), 0)
+        expected = self.kept(model)
+        self.assertEqual(self.kept(model.train()), expected)
+
+    @parameterized.expand(["edited_through_data", "other_adapter"])
+    def test_in_a_pause_with_a_request_in_flight(self, name):
+        model, prompt = with_adapters(), PROMPTS[0][:7]
+        with model.continuous_batching_context_manager(**configs(**self.GRAPHS), warmup=False) as manager:
+            answer(manager, PROMPTS[2])  # which captures a graph
+            with paused_after_one_pass(manager, prompt):
+                self.CHANGES[name](model)
+            longer = prompt + manager.get_result(timeout=60).generated_tokens
+            tokens = answer(manager, longer)
+        expected = model.generate(torch.tensor([longer], device=0), max_new_tokens=5, eos_token_id=None)
+        self.assertEqual(tokens, expected[0, -5:].tolist())
+
+    def test_while_idle(self):
+        model = with_adapters()
+        with model.continuous_batching_context_manager(**configs(**self.GRAPHS), warmup=False) as manager:
+            answer(manager, PROMPTS[0])
+            model.set_adapter("other")
+            tokens = answer(manager, PROMPTS[0])
+        self.assertEqual(tokens, generated(model)["req_0"])
 
 
 @require_torch_multi_gpu

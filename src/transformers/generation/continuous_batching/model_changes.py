@@ -1,0 +1,107 @@
+"""
+Keeps a manager right while its model is trained, moved or given another adapter.
+
+An edit through `.data` leaves no sign. So cached prefixes are forgotten wherever the caller had the model to itself,
+between sessions and in a pause, whether or not a change can be seen.
+"""
+
+import gc
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...placement.hooks import compute_devices
+from ..configuration_utils import ContinuousBatchingConfig
+from ..replay.fingerprint import fingerprint
+from ..replay.trace import Tracer
+from .cache import hook_cached_tensor_meta
+from .initialization import resolve_continuous_batching_config
+from .split_runner import without_impossible_graphs
+from .utils import WorkloadHints
+
+
+if TYPE_CHECKING:
+    from .continuous_api import ContinuousBatchingManager, ContinuousBatchProcessor
+
+
+class Placement:
+    """Where a manager's model is, which decides its config, its cache and its buffers."""
+
+    def __init__(self, model: Any, config: ContinuousBatchingConfig, hints: WorkloadHints | None) -> None:
+        """`config` is as the user gave it."""
+        self._model = model
+        self._config = config
+        self._hints = hints
+        self._places = self._current_places()
+
+    def follow(self, manager: "ContinuousBatchingManager") -> None:
+        """Before a session. After a move or a cast, the manager starts afresh."""
+        self._model.eval()  # as for a new manager
+        if (places := self._current_places()) == self._places:
+            return
+        manager.batch_processor = None
+        manager.warmed_up = False
+        manager._activation_sizes = None
+        gc.collect()  # the new cache is sized by the free memory
+        manager.continuous_batching_config = resolve_continuous_batching_config(
+            config=self._model.config.get_text_config(),
+            cb_config=without_impossible_graphs(self._model, self._config),
+            workload_hints=self._hints,
+            device=self._model.device,
+        )
+        self._places = places
+
+    def _current_places(self) -> Any:
+        weights = [(weight.device, weight.dtype) for weight in self._model.parameters()]
+        return weights, compute_devices(self._model)
+
+
+class ModelWatch:
+    """Drops what a batch processor has from an earlier state of the model: cached prefixes and CUDA graphs."""
+
+    def __init__(self, model: Any, has_graphs: bool) -> None:
+        self._model = model
+        self._has_graphs = has_graphs
+        self._pass = self._traced_pass()
+        self._attributes = fingerprint(model).attributes
+
+    def before_new_requests(self, processor: "ContinuousBatchProcessor") -> None:
+        """An idle manager also notices what was done without a pause, as far as the modules' attributes show it."""
+        if processor.scheduler.has_pending_requests():
+            return
+        if not _on_all_ranks(fingerprint(self._model).attributes == self._attributes, processor):
+            self.assume_changed(processor)
+
+    def assume_changed(self, processor: "ContinuousBatchProcessor") -> None:
+        """Graphs read the weights in place, so they are kept while a pass still makes the same calls."""
+        _forget_prefixes(processor)
+        traced_pass = self._traced_pass()
+        if not _on_all_ranks(traced_pass == self._pass, processor):
+            processor.inputs_and_outputs.clear_graphs()
+        self._pass = traced_pass
+        self._attributes = fingerprint(self._model).attributes
+
+    def _traced_pass(self) -> Any:
+        if not self._has_graphs:
+            return None
+        tracer = Tracer()
+        tracer.run(partial(hook_cached_tensor_meta, self._model, num_tokens=2))
+        return tracer.trace(), fingerprint(self._model).addresses
+
+
+def _forget_prefixes(processor: "ContinuousBatchProcessor") -> None:
+    """Requests that have begun keep their keys, and share them with no later one."""
+    cache, scheduler = processor.cache, processor.scheduler
+    cache.evict_cached_blocks()
+    for allocator in cache.cache_allocators.values():
+        allocator.ledger.hash_to_block.clear()
+        allocator.ledger.block_to_hash.clear()
+    in_ram = [name for name, request in scheduler.waiting_requests.items() if request.is_cpu_offloaded]
+    cache.outdated_requests = {name.partition("__child#")[0] for name in [*scheduler.active_requests, *in_ram]}
+
+
+def _on_all_ranks(holds: bool, processor: "ContinuousBatchProcessor") -> bool:
+    """Under tensor parallelism, all ranks must keep the same blocks and graphs."""
+    vote = torch.tensor(holds, dtype=torch.int32, device="cpu")
+    return bool(processor.distributed_helper.tp_all_reduce_min(vote, on_cpu=True))
