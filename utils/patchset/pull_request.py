@@ -49,9 +49,13 @@ def _appending(file: str, text: str) -> str:
     return f"--- a/{file}\n+++ b/{file}\n@@ -2,0 +3,{len(lines)} @@\n" + "".join(f"+{line}\n" for line in lines)
 
 
+def _reports(patch: Patch) -> list[str]:
+    return [f"Reported in {url}" for url in patch.trailers("Report")]
+
+
 def _mail(patch: Patch, earlier: list[Patch], folder: Path) -> str:
     subset.write(patch.files, [*earlier, patch], folder)
-    git(folder, "commit", "--all", "--message", f"{patch.subject}\n\n{patch.reason}")
+    git(folder, "commit", "--all", "--message", "\n\n".join([patch.subject, patch.reason, *_reports(patch)]))
     # With the ids of upstream's files, which `git am -3` needs once they have changed.
     mail = git(folder, "format-patch", "--stdout", "--full-index", "--no-signature", "-1")
     return mail + "".join(_appending(*each) for each in upstream_tests.additions(patch).items()) + "\n"
@@ -63,6 +67,7 @@ def _description(patch: Patch, dependencies: list[Patch], changes: str) -> str:
         f"# {patch.subject}",
         f"```python\n{upstream_tests.script(patch)}```",
         f"This fails on transformers {upstream.VERSION}. {' '.join(patch.reason.split())}",
+        *_reports(patch),
         f"```\n{changes}```",
         f"```bash\nRUN_SLOW=1 pytest {tests}\n```",
     ]

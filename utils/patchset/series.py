@@ -36,7 +36,7 @@ class Patch:
 
     @property
     def reason(self) -> str:
-        return re.split(r"^(?:Test|Depends|Forwarded): ", self.body, flags=re.MULTILINE)[0].strip()
+        return re.split(r"^(?:Report|Test|Depends|Forwarded): ", self.body, flags=re.MULTILINE)[0].strip()
 
     @property
     def is_fork_only(self) -> bool:

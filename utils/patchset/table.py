@@ -19,5 +19,7 @@ def render(patches: list[Patch]) -> str:
     ]
     for patch in patches:
         reason, status = " ".join(patch.reason.split()).replace("|", r"\|"), " ".join(patch.trailers("Forwarded"))
+        for url in patch.trailers("Report"):
+            reason += f" ([report]({url}))"
         lines.append(f"| [{patch.subject}](../patches/{patch.name}) | {reason} | {patch.added_lines} | {status} |")
     return "\n".join(lines) + "\n"
