@@ -1,16 +1,20 @@
 """Weights own the compute device. Tensors cross to it from the loop device at a model call, and nowhere else."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..placement.inputs import moved
+from ..placement.nested_tensors import moved
 
 
-def move_inputs(module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments for a call of `module`, on its device."""
-    device = next(module.parameters()).device
+def move_inputs(module: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments for a call of `module`, on its device. A callable with no weights gets them as they are."""
+    weight = next(module.parameters(), None) if hasattr(module, "parameters") else None
+    if weight is None:
+        return inputs
+    device = weight.device
     if device.type == "meta":  # offloaded: its hooks move the inputs, and send the outputs back
         return inputs
     return {name: moved(value, device) for name, value in inputs.items()}

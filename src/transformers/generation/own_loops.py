@@ -1,13 +1,14 @@
 """For a model whose own `generate()` calls its parts directly, and so cannot keep the loop on the caller's device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..placement import safety_net
-from ..placement.inputs import moved
+from ..placement.methods import input_devices, with_loop_results_on
+from ..placement.nested_tensors import moved
 
 
 def runs_on_model_device(generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -15,17 +16,13 @@ def runs_on_model_device(generate: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(generate)
     def moving(model: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = (*args, kwargs.get("input_ids"), *kwargs.values())
-        home = next((value.device for value in inputs if isinstance(value, torch.Tensor)), model.device)
+        home = next(iter(input_devices(args, kwargs)), model.device)
         args = tuple(moved(value, model.device) for value in args)
         kwargs = {name: moved(value, model.device) for name, value in kwargs.items()}
         with safety_net.covering(model):
             output = generate(model, *args, **kwargs)
         if isinstance(output, torch.Tensor):
             return output.to(home)
-        for name in ("sequences", "sequences_scores", "scores", "logits", "beam_indices"):
-            if getattr(output, name, None) is not None:
-                setattr(output, name, moved(getattr(output, name), home))
-        return output
+        return with_loop_results_on(home, output) if isinstance(output, Mapping) else output
 
     return moving

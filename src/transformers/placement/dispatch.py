@@ -8,9 +8,11 @@ from ..utils import logging
 from . import safety_net
 from .blocks import cut_blocks
 from .hooks import device_hook
-from .inputs import take_inputs_from_any_device
+from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
 from .offload.adoption import adopt
 from .repair import aim_hooks_at_weights, place_bare_weights
+from .tied_addresses import forget_freed_addresses
+from .true_maps import true_map
 
 
 logger = logging.get_logger(__name__)
@@ -36,8 +38,10 @@ class DeviceMapAttribute:
         place_bare_weights(model, device_map)
         adopt(model)
         aim_hooks_at_weights(model)
+        vars(model)["hf_device_map"] = true_map(model, device_map, dispatched=device_map)
         cut = cut_blocks(model, device_map)
         safety_net.install(model, set(cut.values()))
+        _wrap_methods(model)
         if cut and is_new:
             classes = sorted({type(block).__name__ for block in cut.values()})
             logger.warning(
@@ -61,15 +65,24 @@ class HookAttribute:
 
     def __set__(self, model: nn.Module, hook: Any) -> None:
         vars(model)["_hf_hook"] = hook
-        is_roots = any(getattr(each, "io_same_device", False) for each in getattr(hook, "hooks", [hook]))
+        hooks = getattr(hook, "hooks", [hook])
+        for each in hooks:
+            forget_freed_addresses(model, each)
+        is_roots = any(getattr(each, "io_same_device", False) for each in hooks)
         if is_roots and "_old_forward" in vars(model):
             safety_net.install_at_next_call(model)
+            _wrap_methods(model)
 
     def __delete__(self, model: nn.Module) -> None:
         self.__get__(model)
         del vars(model)["_hf_hook"]
         if safety_net.has_net(model):
             safety_net.uninstall(model)
+
+
+def _wrap_methods(model: nn.Module) -> None:
+    for module in model.modules():
+        wrap_methods_if_placed(module)
 
 
 def undispatch(model: nn.Module) -> None:

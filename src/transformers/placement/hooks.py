@@ -28,6 +28,11 @@ def offloads(module: nn.Module) -> bool:
     return getattr(device_hook(module), "offload", False)
 
 
+def models_in(model: nn.Module) -> list[nn.Module]:
+    """Each `PreTrainedModel` among `model` and its parts."""
+    return [module for module in model.modules() if hasattr(module, "base_model_prefix")]
+
+
 def own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
     return chain(module.parameters(recurse=False), module.buffers(recurse=False))
 

@@ -1,18 +1,19 @@
-"""Lets a model that a device map put on one device take its inputs from any, as one with accelerate's hooks does."""
+"""Lets a placed model take its inputs from any device, in `forward` and in its other methods."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from . import methods, safety_net
+from .hooks import models_in
+from .method_wrappers import Handler, Method, wrap_computing_methods
+from .nested_tensors import devices_in, moved
 from .operands import AlignOperands
-from .safety_net import cover_checkpoint
 
 
-# An attribute of the model. A hook or a `forward` of its own would be pickled with it, and keep it from being freed.
+# An attribute of a model that a map put on one device. It has no hook.
 MARK = "_takes_inputs_from_any_device"
 # They fetch their main input themselves, so their results must stay where they are.
 SELF_SERVING = frozenset(
@@ -24,59 +25,63 @@ SELF_SERVING = frozenset(
 
 
 def take_inputs_from_any_device(model: nn.Module, enabled: bool = True) -> None:
-    for module in model.modules():
-        if enabled and hasattr(module, "base_model_prefix"):
-            vars(module)[MARK] = True
+    """For a model that a map put on one device."""
+    for submodel in models_in(model):
+        if enabled:
+            vars(submodel)[MARK] = True
+            wrap_methods_if_placed(submodel)
         else:
-            vars(module).pop(MARK, None)
+            vars(submodel).pop(MARK, None)
 
 
-def following_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """For the `forward` of a model class. PEFT calls that directly, so `__call__` would not do."""
-
-    @functools.wraps(forward)
-    def follow(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if MARK not in self.__dict__ or (weight := next(self.parameters(), None)) is None:
-            return forward(self, *args, **kwargs)
-        device, sources = weight.device, _devices_in([*args, *kwargs.values()])
-        if all(source == device for source in sources) or not _is_wholly_on(self, device):
-            return forward(self, *args, **kwargs)
-        if _is_known_to_need_its_inputs_moved(forward):
-            args, kwargs = moved(args, device), moved(kwargs, device)
-            output = forward(self, *args, **kwargs)
-        else:
-            if self.training:
-                self.apply(cover_checkpoint)
-            with AlignOperands() as net:
-                output = forward(self, *args, **kwargs)
-            if not net.was_needed:
-                return output
-        return output if device in sources else tree_map_only(Tensor, lambda each: each.to(sources[0]), output)
-
-    # `torch.compile` counts recompilations by code object.
-    follow.__code__ = follow.__code__.replace()  # type: ignore[attr-defined]
-    return follow
+def wrap_methods_if_placed(model: nn.Module) -> None:
+    """Call it when `model` has been placed, or unpickled: its class may be new to this process."""
+    if _has_a_map(model):
+        wrap_computing_methods(type(model), _handler_for)
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """`value` itself, unless a tensor in it has to move. A CPU scalar serves on any device."""
-    if all(source == device for source in _devices_in([value])):
-        return value
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, dict):
-        return type(value)({name: moved(item, device) for name, item in value.items()})
-    return getattr(value, "_make", type(value))([moved(item, device) for item in value])
+def _has_a_map(model: object) -> bool:
+    return isinstance(model, nn.Module) and (MARK in model.__dict__ or safety_net.SPREAD in model.__dict__)
 
 
-def _devices_in(values: Any) -> list[torch.device]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found += [value.device] if value.ndim or not value.is_cpu else []
-        elif isinstance(value, (dict, list, tuple)):
-            found += _devices_in(value.values() if isinstance(value, dict) else value)
-    return found
+def _handler_for(owner: type, name: str) -> Handler:
+    if name == "forward":
+        return _call_forward
+    is_upstream_loop = name == "generate" and owner.__module__ == "transformers.generation.utils"
+    return _call_generation_loop if is_upstream_loop else _call_method
+
+
+def _call_generation_loop(generate: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """It keeps the device rule by itself, and needs no net."""
+    with methods.generation_loop():
+        return generate(*args, **kwargs)
+
+
+def _call_method(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or not _has_a_map(args[0]):
+        return method(*args, **kwargs)
+    return methods.call_from_any_device(method, args[0], args[1:], kwargs)
+
+
+def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Does for a model on one device what accelerate's hooks do for a split one. PEFT calls `forward` directly."""
+    if MARK not in model.__dict__ or (weight := next(model.parameters(), None)) is None:
+        return forward(model, *args, **kwargs)
+    device = weight.device
+    sources = devices_in([*args, *kwargs.values()])
+    if all(source == device for source in sources) or not _is_wholly_on(model, device):
+        return forward(model, *args, **kwargs)
+    if _is_known_to_need_its_inputs_moved(forward):
+        args, kwargs = moved(args, device), moved(kwargs, device)
+        output = forward(model, *args, **kwargs)
+    else:
+        if model.training:
+            model.apply(safety_net.cover_checkpoint)
+        with AlignOperands() as net:
+            output = forward(model, *args, **kwargs)
+        if not net.was_needed:
+            return output
+    return output if device in sources else tree_map_only(Tensor, lambda each: each.to(sources[0]), output)
 
 
 def _is_wholly_on(model: nn.Module, device: torch.device) -> bool:
@@ -86,7 +91,7 @@ def _is_wholly_on(model: nn.Module, device: torch.device) -> bool:
     return device.type != "cpu" or not any(m._forward_pre_hooks or "_old_forward" in vars(m) for m in model.modules())
 
 
-def _is_known_to_need_its_inputs_moved(forward: Callable[..., Any]) -> bool:
+def _is_known_to_need_its_inputs_moved(forward: Method) -> bool:
     """Other code may want an input where it is. The net changes only a call that would fail."""
     package, _, family = forward.__module__.rpartition(".")[0].rpartition(".")
     return package == "transformers.models" and family not in SELF_SERVING

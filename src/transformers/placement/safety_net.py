@@ -7,23 +7,33 @@ features, a loss. Such parents run under `AlignOperands`, which is suspended in 
 
 import functools
 import os
-import re
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
-from .hooks import device_hook, hook_device, offloads, own_tensors
+from .hooks import compute_devices, device_hook, hook_device, models_in, offloads, own_tensors
 from .offload.adoption import adopt, has_bare_meta
 from .operands import AlignOperands
 from .repair import aim_hooks_at_weights
 
 
 OFF_SWITCH = "TRANSFORMERS_DEVICE_SAFETY_NET"
-FEATURE_METHOD = re.compile(r"get_\w+_features")
+SPREAD = "_spread_over_devices"
+
+
+@dataclass
+class Spread:
+    """An attribute of a model that has the net, and of each model inside it, for their methods other than `forward`."""
+
+    # `remove_hook_from_module` deletes the attributes that have this mark.
+    _accelerate_added_attribute = True
+    is_on_one_device: bool = False
+    methods_that_needed_the_net: set[str] = field(default_factory=set)
 
 
 class _Scope:
@@ -41,7 +51,7 @@ class _Suspended(_Scope):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        with _without_alignment():
+        with without_alignment():
             return self.__wrapped__(*args, **kwargs)
 
 
@@ -71,7 +81,7 @@ class _Aligned(_Scope):
         return (torch.compiler.disable(self._run) if self.needed else self.__wrapped__)(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with _without_alignment():
+        with without_alignment():
             cover_checkpoint(self.module)
             with AlignOperands(self.offloaded) as mode:
                 result = self.__wrapped__(*args, **kwargs)
@@ -88,15 +98,20 @@ class _AlignedModel(_Aligned):
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
-        if not hasattr(hook, "_has_safety_net") or (self.offloaded is not None and has_bare_meta(self.module)):
-            with _without_alignment():
+        if self.refit():
+            return self.module._old_forward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def refit(self) -> bool:
+        """Returns whether a new net has taken the place of this one."""
+        is_fitted = hasattr(self.module._hf_hook, "_has_safety_net")
+        with without_alignment():
+            if not is_fitted or (self.offloaded is not None and has_bare_meta(self.module)):
                 adopt(self.module)
-        if hasattr(hook, "_has_safety_net"):
-            return super().__call__(*args, **kwargs)
-        with _without_alignment():
-            aim_hooks_at_weights(self.module)
-            install(self.module)
-        return self.module._old_forward(*args, **kwargs)
+            if not is_fitted:
+                aim_hooks_at_weights(self.module)
+                install(self.module)
+        return not is_fitted
 
 
 class _AlignedCheckpoint(_Scope):
@@ -110,7 +125,7 @@ class _AlignedCheckpoint(_Scope):
             return self.__wrapped__(function, *args, **kwargs)
 
         def aligned(*args: Any, **kwargs: Any) -> Any:
-            with _without_alignment(), mode:
+            with without_alignment(), mode:
                 return function(*args, **kwargs)
 
         return self.__wrapped__(aligned, *args, **kwargs)
@@ -122,17 +137,31 @@ def cover_checkpoint(module: nn.Module) -> None:
         module._gradient_checkpointing_func = _AlignedCheckpoint(checkpoint)
 
 
-def _without_alignment() -> AbstractContextManager:
-    return _pop_mode_temporarily() if isinstance(_get_current_function_mode(), AlignOperands) else nullcontext()
+def is_active() -> bool:
+    return isinstance(_get_current_function_mode(), AlignOperands)
+
+
+def without_alignment() -> AbstractContextManager:
+    return _pop_mode_temporarily() if is_active() else nullcontext()
 
 
 def has_net(model: nn.Module) -> bool:
     return isinstance(vars(model).get("_old_forward"), _AlignedModel)
 
 
+def spread_of(model: nn.Module) -> Spread | None:
+    return model.__dict__.get(SPREAD)
+
+
+def refit(model: nn.Module) -> None:
+    """What a forward does first, for a model that was given hooks or weights since its last one."""
+    if has_net(model):
+        model._old_forward.refit()
+
+
 def covering(model: nn.Module) -> AbstractContextManager:
     """The net, if `model` has one, for code that computes with its parts outside any forward."""
-    if not has_net(model) or isinstance(_get_current_function_mode(), AlignOperands):
+    if not has_net(model) or is_active():
         return nullcontext()
     return AlignOperands(_if_offloaded(model))
 
@@ -145,6 +174,8 @@ def install_at_next_call(model: nn.Module) -> None:
     """For a model that is being given hooks, from its root down."""
     if not has_net(model):
         model._old_forward = _AlignedModel(model, "_old_forward", needed=False)
+        for submodel in models_in(model):
+            vars(submodel)[SPREAD] = Spread()
 
 
 def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
@@ -154,10 +185,9 @@ def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
         return
     _wrap(model, cut_blocks, seen=set())
     model._hf_hook._has_safety_net = True
-    for module in model.modules():
-        if hasattr(module, "base_model_prefix"):
-            for name in filter(FEATURE_METHOD.fullmatch, dir(type(module))):
-                setattr(module, name, _Aligned(module, name, needed=False))
+    for submodel in models_in(model):
+        is_on_one_device = _if_offloaded(submodel) is None and len(compute_devices(submodel)) == 1
+        vars(submodel)[SPREAD] = Spread(is_on_one_device)
 
 
 def _is_whole(module: nn.Module) -> bool:
@@ -197,6 +227,7 @@ def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Mod
 
 def uninstall(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop(SPREAD, None)
         for name, method in list(vars(module).items()):
             if isinstance(method, _Scope):
                 while isinstance(method, _Scope):

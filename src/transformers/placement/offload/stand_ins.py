@@ -28,6 +28,9 @@ VALUE_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
 # Code that looks after a model (casts it, copies it, lists its state) expects these to stay on `meta`.
 HOUSEKEEPING = frozenset("detach clone to type float double half bfloat16 empty_like zeros_like".split())
 _MODULE_CALL = nn.Module._call_impl.__code__
+_USERS = (f"{__package__}.edits", "transformers.placement.methods")
+# They look after a model, also when one of its own methods calls them.
+_CARETAKERS = ("_save_to_state_dict", "save_pretrained", "set_device_map", "before_conversion")
 _GO_BETWEENS = ("torch.", "copy.", f"{__package__}.")
 
 
@@ -121,16 +124,16 @@ def _drop_old_values(source: Source) -> None:
 
 def is_in_use() -> bool:
     """
-    Whether the calling code takes a weight to be where it computes: a forward, one of our edits, or PEFT.
+    Whether the calling code takes a weight to be where it computes: a model's method, one of our edits, or PEFT.
 
     PEFT creates an adapter on its base weight's device, and has no seam at which to bring that weight back.
     """
     caller = None
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if function == "_save_to_state_dict":
+        if function in _CARETAKERS:
             return False
-        if frame.f_code is _MODULE_CALL or module == f"{__package__}.edits":
+        if frame.f_code is _MODULE_CALL or module in _USERS or function == "_call_forward":
             return caller != "accelerate"
         if caller is None and function != "__torch_function__" and not f"{module}.".startswith(_GO_BETWEENS):
             if (caller := module.partition(".")[0]) == "peft":
