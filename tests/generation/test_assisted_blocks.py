@@ -12,7 +12,17 @@ from transformers import BitsAndBytesConfig, LogitsProcessorList, RepetitionPena
 from transformers.generation.drafting.proposers import choice
 from transformers.testing_utils import require_bitsandbytes, require_peft, require_torch
 
-from ..placement_utils import assert_same_tokens, blurred, generate, reloaded, shallow_model, tiny_inputs, tiny_model
+from ..placement_utils import (
+    DECODER,
+    assert_same_tokens,
+    blurred,
+    build,
+    generate,
+    reloaded,
+    shallow_model,
+    tiny_inputs,
+    tiny_model,
+)
 from .test_assisted_exactness import FIXED, GENERATORS, ExactnessTestCase
 
 
@@ -86,6 +96,10 @@ class BlockTest(ExactnessTestCase):
             "nllb_moe", decoder_sparse_step=1, expert_capacity=1, moe_eval_capacity_token_fraction=fraction
         )
         self.assert_steps_aside(model, tiny_inputs(model), {"assistant_model": blurred(model, 0), **FIXED}, "drop")
+
+    def test_doge_with_experts(self):
+        model = build("DogeForCausalLM", **DECODER, is_moe=True, num_experts=16, num_experts_per_tok=2)
+        self.assert_steps_aside(model, tiny_inputs(model), {"assistant_model": blurred(model, 0), **FIXED}, "router")
 
     @parameterized.expand([(1,), (3,)])
     def test_switch_blocks_fit_in_an_expert(self, batch_size):

@@ -18,6 +18,7 @@ from transformers.generation.replay.recording import Recording
 
 from .checks import CHECKS, DRAW_NOISE, FORWARD_CHECKS, NOT_SIMULATED, OUT_OF_SCOPE, poor_draft
 from .entries import Entry
+from .experts import check_experts, is_mixture
 from .inputs import generation_inputs
 from .placements import INPUT_DEVICES, PLACEMENTS
 from .tiny_configs import tiny_model
@@ -34,6 +35,9 @@ class Result:
     faults: dict[str, dict[str, str | None]] = field(default_factory=dict)
     # By placement: None if steps were replayed, or the reason why not.
     unreplayed: dict[str, str | None] = field(default_factory=dict)
+    # Whether it has experts, and how they differ from the router's choice, if they do.
+    is_mixture: bool = False
+    expert_fault: str | None = None
 
 
 def describe(error: BaseException) -> str:
@@ -66,6 +70,9 @@ def compare(entry: Entry, placements: list[str], checks: list[str]) -> Result:
             if reason:
                 result.unsupported[check] = reason
         result.unbuilt = result.unsupported.get("generate")
+        result.is_mixture = not result.unbuilt and is_mixture(reference)
+        if result.is_mixture:
+            _, result.expert_fault = attempt(check_experts, reference, inputs)
 
         for placement in placements if not result.unbuilt else []:
             options = PLACEMENTS[placement](reference)
@@ -112,7 +119,8 @@ def _build(entry: Entry, folder: str) -> tuple[Any, dict[str, Any]]:
 
 def _load(original: Any, folder: str, **options: Any) -> Any:
     model = type(original).from_pretrained(folder, **options)
-    model.generation_config = copy.deepcopy(original.generation_config)
+    if hasattr(original, "generation_config"):
+        model.generation_config = copy.deepcopy(original.generation_config)
     return model
 
 

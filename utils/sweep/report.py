@@ -8,7 +8,8 @@ from .placements import TITLES
 
 
 def fault_count(result: Result) -> int:
-    return sum(fault is not None for faults in result.faults.values() for fault in faults.values())
+    placed = [fault for faults in result.faults.values() for fault in faults.values()]
+    return sum(fault is not None for fault in [*placed, result.expert_fault])
 
 
 def report(results: list[Result], placements: list[str], checks: list[str]) -> str:
@@ -19,6 +20,9 @@ def report(results: list[Result], placements: list[str], checks: list[str]) -> s
         ran = [[r.faults[placement][check] for r in built if check in r.faults.get(placement, ())] for check in checks]
         cells = [f"{sum(map(bool, faults))} / {len(faults)}" if faults else "out of scope" for faults in ran]
         lines.append(f"| {TITLES[placement]} | {' | '.join(cells)} |")
+
+    if mixtures := [result.expert_fault for result in built if result.is_mixture]:
+        lines += ["", f"{mixtures.count(None)} of {len(mixtures)} mixtures use the experts that their routers chose."]
 
     unreplayed = defaultdict(list)
     for placement in placements:
@@ -36,6 +40,7 @@ def report(results: list[Result], placements: list[str], checks: list[str]) -> s
                     faults[f"{result.entry}: {fault}"].append(f"{placement} {check}")
     sections = {
         "Faults": [f"{fault} [{', '.join(cells)}]" for fault, cells in faults.items()],
+        "Faults of experts": [f"{result.entry}: {result.expert_fault}" for result in built if result.expert_fault],
         "Not replayed": [f"{reason} [{', '.join(where)}]" for reason, where in unreplayed.items()],
         "Not built": [f"{result.entry}: {result.unbuilt}" for result in results if result.unbuilt],
         "Not compared, mostly as they fail on one device too": [

@@ -70,6 +70,8 @@ def _obstacle_in(module: torch.nn.Module) -> str | None:
         )
     if fields.get("moe_eval_capacity_token_fraction", 1) < 1:
         return "its experts drop tokens by the size of a pass, as `moe_eval_capacity_token_fraction` is below 1"
+    if type(module).__name__ == "DogeCDMoE":
+        return "its router mixes the scores of all tokens of a pass"
     if ".quantized.dynamic." in type(module).__module__:  # from torch's `quantize_dynamic`
         return SHARED_SCALE
     if _compressed_tensors_shares_scale(fields.get("quantization_scheme")):
