@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from . import checks, generators, graphs, host_memory, memory, rules, waits
+from . import checks, generators, graphs, host_memory, memory, rules, tf32, waits
 from .overrides import OVERRIDES, attribute, to
 from .places import CPU, META, mark, parse, place_of, shared_place, tensors_in, thread
 from .traffic import record_copy, record_sync
@@ -33,6 +33,8 @@ class SimulatedGpus(TorchFunctionMode):
             return attribute(func, args[0])
         if operation in rules.DEVICELESS:
             return func(*args, **kwargs)
+        if tf32.applies_to(operation):
+            func = tf32.rounding(func)
         if thread.capture is not None or waits.state.debug_mode:
             inputs = tensors_in([*args, *kwargs.values()])
             return graphs.watched(lambda: self._call(func, operation, args, kwargs), inputs)
