@@ -92,6 +92,32 @@ def test_each_way_to_run(kind, settings):
     assert 1 <= planned_over_peak(kind, **settings) <= 1.3
 
 
+@pytest.mark.parametrize("kind", ["llama", "sliding"])
+def test_a_replayed_call_and_the_next(kind):
+    """The cache outweighs the rest here. Keys are not grouped, as a simulated graph holds each layer's copies."""
+    name, settings = ARCHITECTURES[kind]
+    sizes = {"num_hidden_layers": 8, "num_key_value_heads": 4, "max_position_embeddings": 4 * LENGTH}
+    original = build(name, **settings | SIZES[kind] | sizes)
+    folder, length = saved(original), 3 * LENGTH
+    options = {"max_memory": {0: "1TB"}, "max_length": length, "prefill_chunk_size": LENGTH // 2}
+    plain, replayed = (10**12 - plan_placement(folder, use_cuda_graph=on, **options).free()[0] for on in (False, True))
+
+    torch.ones(8, 8, device=0) @ torch.ones(8, 8, device=0)
+    gc.collect()
+    before = torch.cuda.memory_allocated(0)
+    model = original.to(0)
+    torch.cuda.reset_peak_memory_stats(0)
+    for _ in range(2):
+        inputs = inputs_of(model, 1, length - 4)
+        model.generate(
+            **inputs, max_new_tokens=4, eos_token_id=None, prefill_chunk_size=LENGTH // 2, use_cuda_graph=True
+        )
+    peak = torch.cuda.max_memory_allocated(0) - before
+    assert plain < peak
+    if simulated_gpus.is_installed():  # a real graph also has a workspace of cuBLAS's
+        assert 1 <= replayed / peak <= 1.3
+
+
 def test_without_the_flash_kernel():
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         assert 1 <= planned_over_peak("llama", dtype="float16") <= 1.3

@@ -30,6 +30,7 @@ def placement(
     ] = "text",
     prefill_chunk_size: Annotated[int | None, typer.Option(help="The tokens of a prompt in one pass.")] = None,
     quantization: Annotated[str | None, typer.Option(help="Quantization method: 'bnb-4bit' or 'bnb-8bit'.")] = None,
+    use_cuda_graph: Annotated[bool, typer.Option(help="Leave room to replay decoding steps as CUDA graphs.")] = False,
 ) -> None:
     """Plan where a model's weights go, with room to generate, before loading anything."""
     from ..planning.planner import plan_placement
@@ -37,6 +38,7 @@ def placement(
     own_map = None if check is None else read_device_maps(check)[0]
     settings: dict[str, Any] = {"num_beams": num_beams, "dtype": dtype, "prefill_chunk_size": prefill_chunk_size}
     settings |= {"quantization_config": _quantization_config(quantization), "device_map": own_map}
+    settings["use_cuda_graph"] = use_cuda_graph
     plan = plan_placement(model, assistant, max_memory, batch_size, max_length, **settings)
     typer.echo(json.dumps(plan.to_dict(), indent=2) if output_format == "json" else plan)
 

@@ -14,6 +14,7 @@ from .empty_model import EmptyModel
 from .expert_copies import expert_copies
 from .layer_memory import FLOAT32, LayerMemory, block_memory
 from .offloading import Offloading
+from .replaying import graph_pools, static_cache
 from .tracing import Traced, Tracer, image_shape, keeps_last_logits
 from .workload import Workload
 
@@ -111,6 +112,10 @@ class Footprint:
         working += self._beside(part, workload, rows * count) + rows * length * LOOP_BYTES
         if generates and part.layer and self._modules[part.name] not in self._decoder_modules:
             return Need(cache, surplus, 0, early=int(working * MARGIN))
+        if generates and workload.is_replayed:
+            # The graphs keep their memory through the next call's prompt.
+            working += graph_pools(part.layer, length, workload, vocabulary * self.dtype.itemsize)
+            cache += rows * static_cache(part.layer, length) if part.layer else 0
         return Need(cache, surplus, int(working * MARGIN))
 
     def _beside(self, part: Part, workload: Workload, tokens: int) -> int:

@@ -27,6 +27,7 @@ class LayerMemory:
     state: int = 0
     activations: int = 0  # per token
     heads: int = 0
+    group: int = 1  # the query heads that share a head of keys
     # Whether attention holds its scores: always, or on a GPU for a single row
     is_eager: bool = False
     lacks_kernel: bool = False
@@ -64,7 +65,9 @@ def block_memory(block: nn.Module, config: Any, dtype: Any, layer_index: int | N
     widest = max(max(weight.shape[-2:]) for weight in block.parameters() if weight.ndim)
     experts = getattr(layer, "num_experts_per_tok", None) or 1
     activations = itemsize * (HIDDEN_COPIES * hidden + FEED_FORWARD_COPIES * widest) * experts + 2 * FLOAT32 * hidden
-    is_grouped = (getattr(layer, "num_key_value_heads", None) or heads) != heads
+    key_heads = getattr(layer, "num_key_value_heads", None) or heads
+    is_grouped = key_heads != heads
+    group = max(heads // key_heads, 1) if isinstance(key_heads, int) else 1
     attention: dict[str, Any] = {
         "is_eager": config._attn_implementation in (None, "eager"),
         "lacks_kernel": is_grouped and not fuses_grouped_queries(dtype, 64),
@@ -90,6 +93,7 @@ def block_memory(block: nn.Module, config: Any, dtype: Any, layer_index: int | N
         state=state,
         activations=activations + bool(state) * CHUNK_COPIES * FLOAT32 * widest,
         heads=heads * bool(key_values),
+        group=group,
         encoder_length=audio_length,
         **attention,
     )

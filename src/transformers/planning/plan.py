@@ -54,6 +54,7 @@ class PlacementPlan:
             "num_beams": workload.num_beams,
             "max_length": target.length(workload),
             "prefill_chunk_size": workload.prefill_chunk_size,
+            "use_cuda_graph": workload.is_replayed,
             "suggested_prefill_chunk_size": suggested_chunk,
             "offload_pinned": self.device_map.offload_pinned,
             "offloaded_bytes_per_token": sum(fetched.values()),

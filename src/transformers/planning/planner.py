@@ -36,6 +36,7 @@ def plan_placement(
     quantization_config: Any = None,
     device_map: Mapping[str, Any] | None = None,
     prefill_chunk_size: int | None = None,
+    use_cuda_graph: bool = False,
 ) -> PlacementPlan:
     """
     Plans where a model and its draft go, with room to generate. Only configs are read.
@@ -62,6 +63,8 @@ def plan_placement(
             A map of your own for the target, to be explained in place of a planned one.
         prefill_chunk_size (`int`, *optional*):
             What you will pass to `generate()`, so that a long prompt is read in passes of this many tokens.
+        use_cuda_graph (`bool`, *optional*, defaults to `False`):
+            What you will pass to `generate()`, so that there is room for the static cache and the graphs.
 
     Returns:
         A plan with `device_map` and `assistant_device_map` for `from_pretrained`. Print it to see the reasons.
@@ -73,13 +76,16 @@ def plan_placement(
     ).items():
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"`{name}` must be a whole number that is 1 or more, but is {value!r}.")
+    if use_cuda_graph not in (True, False, None):
+        raise ValueError(f"`use_cuda_graph` must be True or False, but is {use_cuda_graph!r}.")
     loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
     budgets, dtype = budgets_from(max_memory, loaded), parse_dtype(dtype)
     target = Footprint(name_or_path, dtype, quantization_config)
     draft = None if assistant is None else Footprint(assistant, dtype)
     drafted = 0 if draft is None else GenerationConfig._get_default_generation_params()["num_assistant_tokens"]
     on_gpu = any(device not in ("cpu", "disk") and size > 0 for device, size in budgets.items())
-    workload = Workload(batch_size, max_length, num_beams, drafted + 1, prefill_chunk_size, on_gpu)
+    is_replayed = bool(use_cuda_graph) and on_gpu and num_beams == 1
+    workload = Workload(batch_size, max_length, num_beams, drafted + 1, prefill_chunk_size, on_gpu, is_replayed)
 
     if device_map is not None:
         return _explain(target, draft, budgets, workload, device_map)

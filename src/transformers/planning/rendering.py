@@ -20,6 +20,7 @@ def render(plan: dict[str, Any]) -> str:
         f"{plan['model']}: {plan['dtype']}{', quantized' * plan['quantized']}, "
         f"batch size {plan['batch_size']}{beams}, up to {plan['max_length']} tokens"
         + (f" in chunks of {plan['prefill_chunk_size']}" if plan["prefill_chunk_size"] else "")
+        + (", replayed" if plan["use_cuda_graph"] else "")
     ]
     for row in plan["devices"]:
         lines += ["", *_device(row, plan["assistant"])]

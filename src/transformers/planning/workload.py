@@ -12,6 +12,8 @@ class Workload:
     block: int = 1
     prefill_chunk_size: int | None = None
     on_gpu: bool = True
+    # Whether steps are replayed as CUDA graphs, over a static cache
+    is_replayed: bool = False
 
     @property
     def rows(self) -> int:

@@ -102,6 +102,7 @@ class Placement:
         if target is None or (draft_id and draft is None):
             return self.device_map, self.draft_map, self.budgets
         budgets, settings = self.budgets, {"dtype": self.loader.dtype}
+        settings["use_cuda_graph"] = self.flags.use_cuda_graph
         if self.state.max_model_len is not None:
             settings["max_length"] = self.state.max_model_len
         try:
