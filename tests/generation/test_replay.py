@@ -1,22 +1,29 @@
 """`use_cuda_graph=True` changes speed and nothing else. The right value is that of the same call without it."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import threading
+import types
 import unittest
 import weakref
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from unittest import mock
 
+import numpy as np
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from parameterized import parameterized
 from peft import LoraConfig, get_peft_model
 
+import simulated_gpus
 from transformers import DynamicCache, GenerationConfig, StaticCache, logging, pipeline
-from transformers.generation.replay import shelf
+from transformers.generation.replay import failure, one_copy, shelf, slowdowns
+from transformers.generation.replay.tape import Tape
 from transformers.testing_utils import require_torch_gpu, require_torch_multi_gpu
+from transformers.utils.import_utils import is_cuda_stream_capturing
 
 from ..placement_utils import (
     ALL_OUTPUTS,
@@ -29,6 +36,7 @@ from ..placement_utils import (
     generate,
     on,
     placed,
+    reloaded,
     scratch_folder,
     shallow_model,
     tiny_inputs,
@@ -63,6 +71,45 @@ def warnings_of_replay():
     seen = []
     with mock.patch.object(logging.get_logger("transformers.generation.replay.obstacles"), "warning", seen.append):
         yield seen
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated(0)
+
+
+@dataclasses.dataclass
+class Settings:
+    strength: object = 1.0
+    steps: int = 0
+
+
+class Scale(ModelHook):
+    strength = 1.0
+
+    def post_forward(self, module, output):
+        return output * self.strength
+
+
+def steer(module, function):
+    """Passes the output of `module` through `function`, whose closure no fingerprint can look into."""
+    forward = module.forward
+    module.forward = lambda *args, **kwargs: function(forward(*args, **kwargs))
+
+
+def unseen_scale(states, settings):
+    """Like a compiled extension, whose arguments no torch function mode sees."""
+    if simulated_gpus.is_installed():  # its own mode has to see the kernel, which takes the lowest place
+        with ExitStack() as stack:
+            while torch._C._len_torch_function_stack() > 1:
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+            return states * settings.strength
+    with torch._C.DisableTorchFunction():
+        return states * settings.strength
 
 
 class ReplayTestCase(unittest.TestCase):
@@ -218,20 +265,119 @@ class DraftTest(ReplayTestCase):
 class ChangedModelTest(ReplayTestCase):
     CHANGES = {
         "cast": lambda model: model.double(),
-        "moved": lambda model: model.cpu().to("cuda:0"),
         "new_weight": lambda model: setattr(model.lm_head.weight, "data", -model.lm_head.weight.data),
         "weight_in_place": lambda model: model.lm_head.weight.data.neg_(),
         "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.01),
-        "config": lambda model: setattr(model.config, "num_hidden_layers", 2),
+        "config": lambda model: setattr(model.config, "num_hidden_layers", 1),
         "patched": lambda model: setattr(model.model.norm, "forward", lambda states: -states),
+        "shared_module": lambda model: setattr(model.model.layers[1], "mlp", model.model.layers[0].mlp),
+        "numpy_scalar": lambda model: setattr(model.model.layers[0].self_attn, "scaling", np.float32(3)),
     }
 
+    def assert_follows(self, model, change, passes=6, **options):
+        """The call after `change` has other logits than the one before, and those of plain decoding."""
+        inputs, options = on("cuda:0", tiny_inputs(model)), OPTIONS | {"output_logits": True} | options
+        before = generate(model, inputs, use_cuda_graph=True, **options)
+        change()
+        model.passes()
+        with warnings_of_replay() as seen:
+            after = generate(model, inputs, use_cuda_graph=True, **options)
+        self.assertEqual((seen, model.passes()), ([], passes))
+        self.assertFalse(torch.equal(after.logits[-1].double(), before.logits[-1].double()))
+        assert_same_output(after, generate(model, inputs, **options))
+
     @parameterized.expand(CHANGES)
-    def test_it_is_recorded_anew(self, name):
+    def test_a_change_is_followed(self, name):
+        model = on_gpu("llama")
+        # A graph reads an edited weight as it is, and one whose weights have moved gets no trial.
+        passes = {"weight_in_place": 2, "shared_module": 5, "new_weight": 5}.get(name, 6)
+        self.assert_follows(model, lambda: self.CHANGES[name](model), passes)
+
+    def test_a_move_and_back(self):
         model = on_gpu("llama")
         self.assert_exact(model)
-        self.CHANGES[name](model)
-        self.assertLessEqual(self.assert_exact(model, **ALL_OUTPUTS), 6)
+        self.assertEqual(self.assert_exact(model.cpu().to("cuda:0"), **ALL_OUTPUTS), 5)
+
+    def test_a_field_of_a_hook(self):
+        model, hook = on_gpu("llama"), Scale()
+        add_hook_to_module(model.model.layers[0].mlp, hook)
+        self.assert_follows(model, lambda: setattr(hook, "strength", 3.0))
+
+    def test_a_bound_method(self):
+        model = on_gpu("llama")
+        mlp = model.model.layers[0].mlp
+        del mlp.act_fn
+        mlp.act_fn = types.MethodType(lambda _, states: states.relu(), mlp)
+        self.assert_follows(model, lambda: setattr(mlp, "act_fn", types.MethodType(lambda _, x: x.tanh(), mlp)))
+
+    def test_a_change_that_shows_only_at_later_positions(self):
+        model, settings = on_gpu("llama"), Settings(strength=100)
+        rotary = model.model.rotary_emb.forward
+        model.model.rotary_emb.forward = lambda x, position_ids: rotary(x, position_ids.clamp(max=settings.strength))
+        self.assert_follows(model, lambda: setattr(settings, "strength", 15))
+
+    def test_a_small_change_in_a_kernel_that_no_trace_shows(self):
+        model, settings = on_gpu("llama"), Settings()
+        steer(model.model.norm, lambda states: unseen_scale(states, settings))
+        self.assert_follows(model, lambda: setattr(settings, "strength", 1 + 1e-6))
+
+    def test_a_change_that_shows_only_in_the_cache(self):
+        """The state that a step leaves has no part in its own logits."""
+        model, settings = on_gpu("mamba"), Settings()
+
+        def fade(outputs):
+            state = outputs.cache.layers[0].recurrent_states[0]
+            state.copy_(unseen_scale(state, settings))
+            return outputs
+
+        steer(model.backbone, fade)
+        self.assert_follows(model, lambda: setattr(settings, "strength", -1.0))
+
+    def test_no_graph_is_played_over_a_tensor_that_has_gone(self):
+        model, settings = on_gpu("llama"), Settings(torch.ones((), device=0))
+        steer(model.model.norm, lambda states: states * settings.strength)
+        self.assert_exact(model)
+        (old,) = shelf.shelf_of(model, "target").recordings.values()
+        settings.strength = settings.strength.clone()
+        with spy(Tape, "play") as play:
+            self.assertEqual(self.assert_exact(model), 6)
+        self.assertNotIn(old._tape, [call.args[0] for call in play.call_args_list])
+
+    @parameterized.expand(["target", "draft"])
+    def test_with_a_draft(self, changed):
+        models, settings = {"target": on_gpu("llama"), "draft": on_gpu("llama")}, Settings()
+        steer(models[changed].model.norm, lambda states: states * settings.strength)
+        inputs = on("cuda:0", tiny_inputs(models["target"]))
+        options = OPTIONS | {"assistant_model": models["draft"], "max_new_tokens": 21}
+        options |= {"num_assistant_tokens": 3, "assistant_confidence_threshold": 0}
+        generate(models["target"], inputs, use_cuda_graph=True, **options)
+        settings.strength = -1.0
+        output, expected = (
+            generate(models["target"], inputs, use_cuda_graph=flag, **options) for flag in (True, False)
+        )
+        assert_same_tokens(output.sequences, expected.sequences)
+        self.assertEqual(output.draft_stats.accepted, expected.draft_stats.accepted)
+
+    def test_state_that_begins_between_calls(self):
+        model = on_gpu("llama")
+        settings = model.model.norm.settings = Settings(strength=0)
+
+        def count(states):
+            settings.steps = 0 if states.shape[1] > 1 else settings.steps + settings.strength
+            return states.roll(settings.steps // 9, -1)
+
+        steer(model.model.norm, count)
+        self.assertEqual(self.assert_exact(model), 6)
+        settings.strength = 1
+        self.assert_exact(model, reason="state in Python, in `model.norm.settings`")
+
+    def test_after_gradient_checkpointing(self):
+        model = get_peft_model(on_gpu("llama"), LoraConfig(target_modules=["q_proj"]))
+        model.activation_checkpointing_enable()
+        model.enable_input_require_grads()
+        model = model.merge_and_unload().eval()
+        model.activation_checkpointing_disable()
+        self.assertEqual(self.assert_exact(model), 6)
 
     def test_adapters(self):
         config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
@@ -245,10 +391,6 @@ class ChangedModelTest(ReplayTestCase):
         self.assertEqual(self.assert_exact(model, **ALL_OUTPUTS), 6)
 
     def test_memory_is_bounded_and_freed_with_the_model(self):
-        def allocated():
-            gc.collect()
-            return torch.cuda.memory_allocated(0)
-
         generate(
             on_gpu("llama"), {"input_ids": torch.tensor([[5]])}, use_cuda_graph=True, **OPTIONS
         )  # cuBLAS keeps some
@@ -261,6 +403,77 @@ class ChangedModelTest(ReplayTestCase):
         reference = weakref.ref(model)
         del model
         self.assertEqual((allocated(), reference()), (start, None))
+
+
+@require_torch_gpu
+class CostTest(ReplayTestCase):
+    def test_the_cache_is_held_once(self):
+        """It outweighs all else here."""
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        model = on_gpu("llama", num_hidden_layers=8, max_position_embeddings=2048, **heads)
+        inputs = {"input_ids": torch.full((1, 1100), 5, device=0), "prefill_chunk_size": 220}
+        size = 8 * 2 * model.config.hidden_size * 1100 * 4
+        start, peaks = allocated(), []
+        for flag in (False, True, True):
+            torch.cuda.reset_peak_memory_stats(0)
+            model.generate(**inputs, max_new_tokens=4, eos_token_id=None, use_cuda_graph=flag)
+            peaks.append(torch.cuda.max_memory_allocated(0) - start)
+        if simulated_gpus.is_installed():  # a real graph also has a workspace of cuBLAS's
+            self.assertLess(max(peaks) - peaks[0], size / 2)
+
+    def test_without_room_for_a_copy_the_caller_gets_the_static_cache(self):
+        model = on_gpu("llama")
+        inputs = on("cuda:0", tiny_inputs(model))
+        with mock.patch.object(one_copy, "unshare", side_effect=torch.OutOfMemoryError):
+            output = generate(model, inputs, use_cuda_graph=True, **OPTIONS)
+        self.assertEqual(self.assert_exact(model, on("cuda:0", tiny_inputs(model, length=11))), 6)
+        torch.testing.assert_close(
+            cache_contents(output.cache), cache_contents(generate(model, inputs, **OPTIONS).cache)
+        )
+
+    def test_a_long_text_steps_aside(self):
+        """On a GPU so slow that reading a few hundred keys takes as long as a layer's Python."""
+        model = on_gpu("llama", max_position_embeddings=2048)
+        model.set_attn_implementation("sdpa")
+        self.assert_exact(model, on("cuda:0", tiny_inputs(model, length=600)), max_new_tokens=4)
+        with mock.patch.object(slowdowns, "_bandwidth", return_value=2e8):
+            self.assertEqual(self.assert_exact(model), 6)  # with a shorter cache than the one that it kept
+            self.assert_exact(model, on("cuda:0", tiny_inputs(model, length=600)), reason="so long", max_new_tokens=4)
+
+    @parameterized.expand([(1, None), (4, "pinned expert for each token")])
+    def test_pinned_experts_are_fetched_no_more_often(self, rows, reason):
+        device_map = {"": 0, "model.layers.*.mlp.experts": "cpu"}
+        model = counted(reloaded(shallow_model("mixtral"), device_map=device_map, offload_pinned=True))
+        passes = self.assert_exact(model, on("cuda:0", tiny_inputs(model, rows)), reason=reason, max_new_tokens=8)
+        self.assertEqual(passes, 8 if reason else 6)
+
+    @parameterized.expand([("tf32", None), ("ieee", "other results than with its own")])
+    def test_the_rounding_of_tf32_is_allowed_for(self, precision, reason):
+        """A tiny model rounds alike on both caches, so it gets twice the error of a trained one."""
+        model = on_gpu("llama")
+        steer(model.lm_head, lambda logits: logits * (1.003 if is_cuda_stream_capturing() else 1))
+        matmul = torch.backends.cuda.matmul
+        self.addCleanup(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = precision
+        self.assertEqual(self.assert_exact(model, reason=reason) == 6, reason is None)
+
+    def test_a_failed_capture_is_seldom_tried_again(self):
+        model, tries = on_gpu("llama"), []
+        failing = mock.patch.object(Tape, "_record", side_effect=RuntimeError("spoilt"))
+        with failing as capture, mock.patch.object(failure, "CALLS_BETWEEN_TRIES", 2):
+            for _ in range(4):
+                self.assert_exact(model, reason="failed with RuntimeError: spoilt", max_new_tokens=4)
+                tries.append(capture.call_count)
+        self.assertEqual(tries, [1, 1, 1, 2])
+
+    @unittest.skipUnless(simulated_gpus.is_installed(), "sets the free memory of simulated GPUs")
+    def test_a_capture_that_lacked_memory_waits_for_more(self):
+        model = on_gpu("llama")
+        with simulated_gpus.free_memory({0: 2**24}):
+            with mock.patch.object(Tape, "_record", side_effect=torch.OutOfMemoryError):
+                self.assert_exact(model, reason="OutOfMemoryError")
+            self.assertEqual(self.assert_exact(model, reason="OutOfMemoryError"), 16)
+        self.assertEqual(self.assert_exact(model), 6)
 
 
 @require_torch_gpu

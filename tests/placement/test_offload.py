@@ -290,7 +290,7 @@ def test_a_temporary_folder_is_named_and_a_full_disk_too():
 
 
 def test_pinned_weights_are_replayed_with_a_draft():
-    reference = tiny_model("mixtral")
+    reference = tiny_model("llama")
     model, inputs, options = (
         counted(offloaded(reference, "pinned")),
         tiny_inputs(reference),

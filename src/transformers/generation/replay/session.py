@@ -153,11 +153,18 @@ class Replay:
             if failure is not None and failure.would_recur(fingerprint(self._model), *self._attempt):
                 raise NotReplayable(failure.reason)
             self._shelf.failure = None
-        if not self._shelf.fits(loan, end, capacity, cross_length):
+        if not self._shelf.fits(loan, end, capacity, cross_length) or self._is_too_long(loan, count, capacity):
             self._require_gain(loan, count, capacity)
             self._forget_mirror()
             self._shelf.build(loan, capacity, cross_length)
             self._shelf.watch(self._model.parameters())
+
+    def _is_too_long(self, loan: Loan, count: int, capacity: int) -> bool:
+        """Whether the mirror of an earlier, longer call would make replay lose, where one of `capacity` may not."""
+        kept = self._shelf.mirror.capacity
+        if kept <= capacity or self._judged:
+            return False
+        return slowdown(self._model, loan, count, kept) is not None
 
     def _require_gain(self, loan: Loan, count: int, capacity: int) -> None:
         if (count, capacity) not in self._judged:
