@@ -11,7 +11,6 @@ from patchset import (
     PACKAGE,
     PatchsetError,
     package,
-    prove,
     pull_request,
     series,
     subset,
@@ -92,12 +91,19 @@ def test_the_build_declares_the_floors_that_are_tested():
     assert {each.partition(";")[0] for each in requirements if each.startswith("accelerate")} == {ACCELERATE}
 
 
-def test_prove_names_a_needless_patch(checkout):
+def test_prove_names_a_needless_patch_and_one_that_breaks_plain_behaviour(checkout):
     patch = checkout.folder / "patches" / f"{PATCH}.patch"
     (test,) = series.find(PATCH).trailers("Test")
     passes_on_stock = "tests/generation/test_devices.py::ModelDeviceTest::test_a_model_without_weights_is_on_meta"
     patch.write_text(patch.read_text().replace(test, passes_on_stock))
-    result = checkout.patchset("prove", PATCH, "let-logits-processors-follow-the-scores-device")
+    # This one is made to ask the stop rules with old scores, which the test that it keeps does not see.
+    careless = checkout.folder / "patches" / "stop-inside-a-block-of-accepted-tokens.patch"
+    text = careless.read_text().replace("scores_so_far).all()", "scores).all()")
+    careless.write_text(text.replace("CriteriaTest", "CriteriaTest::test_stop_inside_an_accepted_block"))
+
+    result = checkout.patchset("prove", PATCH, careless.name, "let-logits-processors-follow-the-scores-device")
+
+    assert f"{careless.name} breaks plain behaviour" in result.stdout
     assert result.returncode != 0
     assert f"{PATCH}.patch is needless" in result.stdout and "scores-device.patch is needed" in result.stdout
 
@@ -133,8 +139,9 @@ def test_a_mailbox_applies_to_a_pristine_tree_and_its_tests_pass(checkout, tmp_p
         dirs_exist_ok=True,
         copy_function=lambda old, new: Path(new).exists() or shutil.copy2(old, new),
     )
-    result = prove.run_tests(pristine / "src", [str(theirs)], "-p", "simulated_gpus.pytest_plugin", root=pristine)
-    assert result.returncode == 0 and "2 passed" in result.stdout, result.stdout
+    output = checkout.succeed(sys.executable, "-m", "pytest", theirs, folder=pristine, PYTHONPATH="src")
+    assert "3 passed" in output
+    assert "Reported in https://github.com/huggingface/transformers/issues/48039" in description
 
 
 def test_a_patch_of_the_fork_is_no_pull_request():

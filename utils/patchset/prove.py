@@ -1,36 +1,27 @@
 """
 Runs each patch's tests with and without it. After a rebase, this names the patches that are needless.
 
-Each is tried as a pull request would be: on pristine upstream, with only the patches that it depends on.
+Each is tried as a pull request would be: on pristine upstream, with only the patches that it depends on. One that
+is meant for upstream must also pass the shared tests of plain behaviour.
 """
 
 import compileall
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from . import PACKAGE, ROOT, PatchsetError, series, subset, upstream
+from . import PACKAGE, PatchsetError, series, subset, upstream
+from .runner import Result, run_tests
 from .series import Patch
 
 
-def run_tests(source: Path, tests: list[str], *options: str, root: Path = ROOT) -> subprocess.CompletedProcess:
-    """Runs `tests` on simulated GPUs, against the package in the folder `source`."""
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, [source, ROOT / "utils"])), "RUN_SLOW": "1"}
-    return subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=line", "--simulated-gpus=4", *options, *tests],
-        cwd=root,
-        env=os.environ | environment | {"OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+# What works on stock, and must work with each pull request.
+PLAIN_BEHAVIOUR = "tests/plain"
 
 
 def _problem(patch: Patch, stock: Path) -> str | None:
@@ -39,8 +30,9 @@ def _problem(patch: Patch, stock: Path) -> str | None:
         folder = Path(temporary)
         shutil.copytree(stock, folder / PACKAGE, copy_function=os.link)
         subset.apply([*earlier, patch], folder)
-        if (result := run_tests(folder / "src", tests, "--exitfirst")).returncode:
-            return f"fails its tests, or lacks a `Depends:` line:\n{result.stdout[-1500:]}"
+        shared = [] if patch.is_fork_only else [PLAIN_BEHAVIOUR]
+        if problem := _problem_with(run_tests(folder / "src", [*tests, *shared], "--exitfirst")):
+            return problem
         subset.write(patch.files, earlier, folder)  # its modules stay, for the tests that import them
         if problem := _problem_without(run_tests(folder / "src", tests, "--exitfirst")):
             return problem
@@ -50,12 +42,20 @@ def _problem(patch: Patch, stock: Path) -> str | None:
         return _problem_without(run_tests(folder / "src", tests, "--exitfirst"))
 
 
-def _problem_without(result: subprocess.CompletedProcess) -> str | None:
-    if result.returncode == pytest.ExitCode.OK:
+def _problem_with(result: Result) -> str | None:
+    if result.exit_code == pytest.ExitCode.OK:
+        return None
+    if f"FAILED {PLAIN_BEHAVIOUR}/" in result.output:
+        return f"breaks plain behaviour:\n{result.output[-1500:]}"
+    return f"fails its tests, or lacks a `Depends:` line:\n{result.output[-1500:]}"
+
+
+def _problem_without(result: Result) -> str | None:
+    if result.exit_code == pytest.ExitCode.OK:
         return "is needless: its tests pass without it"
     # Tests that do not even load show nothing about the patch.
-    if result.returncode != pytest.ExitCode.TESTS_FAILED or "during collection" in result.stdout:
-        return f"has tests that do not run without it:\n{result.stdout[-1500:]}"
+    if result.exit_code != pytest.ExitCode.TESTS_FAILED or "during collection" in result.output:
+        return f"has tests that do not run without it:\n{result.output[-1500:]}"
     return None
 
 

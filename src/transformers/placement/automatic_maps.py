@@ -1,7 +1,11 @@
-"""Balancing caps each GPU's share, and a greedy fill never goes back. Neither is a reason to offload."""
+"""
+Mends the maps of "auto" and its kin. Balancing caps each GPU's share, and a greedy fill never goes back: neither is a
+reason to offload, or to leave a GPU idle.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -16,13 +20,64 @@ def usable(free: dict[Any, Any], strategy: str) -> dict[Any, int]:
     return {key: int(size * (0.9 if is_spared and key in gpus else 1)) for key, size in free.items()}
 
 
+def automatic_map(
+    model: Any, max_memory: dict[Any, Any], limits: dict[Any, Any], hf_quantizer: Any, **options: Any
+) -> dict[str, Any]:
+    """Upstream's `infer_auto_device_map` for the balanced shares in `max_memory`, mended within `limits`."""
+    from ..integrations.accelerate import compute_module_sizes, infer_auto_device_map
+
+    infer = partial(infer_auto_device_map, model, hf_quantizer=hf_quantizer, **options)
+    sizes, _ = compute_module_sizes(model, hf_quantizer, only_modules=False)
+    device_map = infer(max_memory)
+    if lowered := _limits_of_overfull_gpus(model, device_map, limits, sizes):
+        limits = limits | lowered
+        device_map = infer(max_memory | {gpu: min(max_memory[gpu], limit) for gpu, limit in lowered.items()})
+    device_map = with_gpus_filled(model, device_map, limits, sizes)
+    return _with_first_gpu_used(model, device_map, max_memory, sizes)
+
+
+def _limits_of_overfull_gpus(
+    model: Any, device_map: dict[str, Any], limits: dict[Any, Any], sizes: dict[str, int]
+) -> dict[int, int]:
+    """Upstream does not count the buffers of a module that it splits. These limits leave room for them."""
+    buffers = dict(model.named_buffers())
+    loads: Counter[int] = Counter()
+    uncounted: Counter[int] = Counter()
+    for part, place in _places_of_parts(model, device_map).items():
+        if isinstance(place, int):
+            loads[place] += sizes.get(part, 0)
+            if part in buffers:
+                uncounted[place] += sizes.get(part, 0)
+    return {gpu: max(limits[gpu] - size, 0) for gpu, size in uncounted.items() if loads[gpu] > limits[gpu]}
+
+
+def _with_first_gpu_used(
+    model: Any, device_map: dict[str, Any], shares: dict[Any, Any], sizes: dict[str, int]
+) -> dict[str, Any]:
+    """Where one weight is most of a model, upstream passes over a first GPU that could hold half of it."""
+    first = min((gpu for gpu, share in shares.items() if isinstance(gpu, int) and share > 0), default=None)
+    if first is None or first in device_map.values() or shares[first] < sizes[""] / 2:
+        return device_map
+    parts = _places_of_parts(model, device_map)
+    groups = _tied_groups(model, list(parts))
+    needs = [sum(sizes.get(part, 0) for part in group) for group in groups]
+    offloaded = [need for group, need in zip(groups, needs) if parts[group[0]] in OFFLOADED]
+    initial_room = room = shares[first] - max(offloaded, default=0)
+    for group, need in zip(groups, needs):
+        if need <= room:
+            parts |= dict.fromkeys(group, first)
+            room -= need
+        elif not offloaded:
+            break  # between two GPUs, a gap would be one more crossing
+    return _merged(model, parts) if room < initial_room else device_map
+
+
 def with_gpus_filled(model: Any, device_map: dict[str, Any], memory: dict[Any, Any], sizes: dict[str, int]) -> Any:
     """Takes offloaded parts back, in order, while some GPU has room in `memory` for the next."""
     free = Counter({gpu: size for gpu, size in memory.items() if isinstance(gpu, int) and size > 0})
     if not free or not any(place in OFFLOADED for place in device_map.values()):
         return device_map
-    modules = dict(model.named_modules(remove_duplicate=False))
-    parts = {part: place for entry, place in device_map.items() for part in _parts(model, entry, modules.get(entry))}
+    parts = _places_of_parts(model, device_map)
     for part, place in parts.items():
         if place in free:
             free[place] -= sizes.get(part, 0)
@@ -36,7 +91,7 @@ def with_gpus_filled(model: Any, device_map: dict[str, Any], memory: dict[Any, A
     if not any(needs[: len(gpus)]):
         return device_map
     parts |= {part: gpu for group, gpu in zip(groups, gpus) for part in group}
-    return {"": gpus[0]} if len(set(parts.values())) == 1 else parts
+    return _merged(model, parts)
 
 
 def _placed(needs: list[int], free: Counter, used: list[int], reserve: int) -> list[int]:
@@ -50,6 +105,22 @@ def _placed(needs: list[int], free: Counter, used: list[int], reserve: int) -> l
         gpus.append(max(roomy, key=lambda gpu: (gpu == last, gpu)))
         free[gpus[-1]] -= need
     return gpus
+
+
+def _places_of_parts(model: Any, device_map: dict[str, Any]) -> dict[str, Any]:
+    """The same map, with the finest entries that cut no block."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return {part: place for entry, place in device_map.items() for part in _parts(model, entry, modules.get(entry))}
+
+
+def _merged(model: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    """One entry for a module whose parts are together, since only a module's hook can offload its own weights."""
+    from accelerate.utils.modeling import clean_device_map
+
+    if len(set(parts.values())) == 1:
+        return {"": next(iter(parts.values()))}
+    has_unplaced_weights = getattr(model, "_no_placement_params", None) is not None
+    return parts if has_unplaced_weights else clean_device_map(parts)
 
 
 def _parts(model: Any, name: str, module: Any) -> Iterator[str]:

@@ -18,6 +18,7 @@ from ..utils.versions import require_version
 from .blocks import ancestry, entry_for, tied_groups
 from .patterns import expanded, is_pattern, names_in
 from .planned_maps import for_any_head
+from .true_maps import true_map
 
 
 logger = logging.get_logger(__name__)
@@ -26,7 +27,7 @@ ACCELERATE = "accelerate>=1.16.0"
 
 
 class RewrittenMap(dict):
-    """The map to load with. `as_written` is the one that the user finds in `hf_device_map`."""
+    """The map to load with. The user finds `as_written` in `hf_device_map`, corrected where it is not true."""
 
     as_written: dict[str, Any]
 
@@ -68,7 +69,7 @@ def dispatching(model: nn.Module, device_map: Mapping[str, Any]) -> Iterator[Non
         warnings.filterwarnings("ignore", "The following device_map keys do not match")
         yield
     if isinstance(device_map, RewrittenMap):
-        vars(model)["hf_device_map"] = device_map.as_written
+        vars(model)["hf_device_map"] = true_map(model, device_map.as_written, dispatched=device_map)
 
 
 def parse_device(device: Any, source: str) -> Any:

@@ -20,6 +20,7 @@ from .offload.folders import own_folder
 from .offload.stand_ins import StandIn
 from .planned_maps import unpacked
 from .relocation import CPU, Weight, relocating, weights_of
+from .true_maps import CorrectedMap
 
 
 logger = logging.get_logger(__name__)
@@ -28,7 +29,7 @@ logger = logging.get_logger(__name__)
 def is_placed(model: nn.Module) -> bool:
     """Whether it is split or offloaded. A map whose hooks were removed does not count."""
     maps = (vars(module).get("hf_device_map") or {} for module in model.modules() if "_hf_hook" in vars(module))
-    is_split = any(len(set(device_map.values())) > 1 for device_map in maps)
+    is_split = any(len(set(device_map.values())) > 1 or isinstance(device_map, CorrectedMap) for device_map in maps)
     return is_split or any(map(offloads, model.modules())) or any(map(pinned.is_pinned, model.parameters()))
 
 

@@ -35,7 +35,10 @@ class AssistantOnAnotherGpuTest(unittest.TestCase):
         expected = model.generate(input_ids, max_new_tokens=8)
         torch.testing.assert_close(model.generate(input_ids, max_new_tokens=8, assistant_model=assistant), expected)
 
-    def test_assistant_that_shares_the_encoder(self):
+
+@require_torch_multi_gpu
+class AssistantThatSharesTheEncoderTest(unittest.TestCase):
+    def test_assistant_on_another_gpu(self):
         set_seed(0)
         sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 8, "max_source_positions": 4}
         config = WhisperConfig(**sizes)
@@ -65,6 +68,26 @@ class AssistedStoppingCriteriaTest(unittest.TestCase):
 
         output = model.generate(input_ids, max_new_tokens=12, stopping_criteria=[stop], assistant_model=model)
         torch.testing.assert_close(output, model.generate(input_ids, max_new_tokens=12, stopping_criteria=[stop]))
+
+    def test_criterion_gets_one_score_per_new_token(self):
+        set_seed(0)
+        model = LlamaForCausalLM(
+            LlamaConfig(
+                vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+            )
+        )
+        model.generation_config.assistant_confidence_threshold = 0
+        options = {"max_new_tokens": 8, "output_scores": True, "return_dict_in_generate": True}
+        calls = []
+
+        def record(input_ids, scores, **kwargs):
+            calls[-1].append((input_ids, scores))
+            return torch.tensor([False])
+
+        for assistant in (None, model):
+            calls.append([])
+            model.generate(torch.tensor([[5, 6, 7]]), stopping_criteria=[record], assistant_model=assistant, **options)
+        torch.testing.assert_close(calls[1], calls[0])
 
 
 @require_torch
