@@ -433,8 +433,7 @@ class CostTest(ReplayTestCase):
 
     def test_a_long_text_steps_aside(self):
         """On a GPU so slow that reading a few hundred keys takes as long as a layer's Python."""
-        model = on_gpu("llama", max_position_embeddings=2048)
-        model.set_attn_implementation("sdpa")
+        model = on_gpu("llama", max_position_embeddings=2048, num_attention_heads=4, num_key_value_heads=2)
         self.assert_exact(model, on("cuda:0", tiny_inputs(model, length=600)), max_new_tokens=4)
         with mock.patch.object(slowdowns, "_bandwidth", return_value=2e8):
             self.assertEqual(self.assert_exact(model), 6)  # with a shorter cache than the one that it kept
