@@ -41,7 +41,7 @@ def losses(job, placement, with_lora):
     model.set_device_map(placement_map(model, placement))
 
     settings = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_steps": 2, "logging_steps": 1}
-    settings |= {"learning_rate": 0.01, "optim": "sgd", "bf16": False, "save_strategy": "no", "report_to": "none"}
+    settings |= {"learning_rate": 0.01, "bf16": False, "save_strategy": "no", "report_to": "none"}
     options = {"peft_config": peft.LoraConfig(r=2, init_lora_weights=False)} if with_lora else {}
     if job in ("GRPO", "RLOO"):
         settings |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}

@@ -5,6 +5,7 @@ import torch
 from parameterized import parameterized
 
 from transformers import DynamicCache, EncoderDecoderCache, LlamaForCausalLM, StaticCache
+from transformers.generation import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.testing_utils import require_accelerate, require_torch_gpu, require_torch_multi_gpu
 
 from ..placement_utils import (
@@ -100,6 +101,13 @@ class GuidanceTest(unittest.TestCase):
         options = {"max_new_tokens": 6, "guidance_scale": 2.0, "negative_prompt_ids": torch.tensor([[9, 10, 11]])}
         output = generate(placed(model, placement), on(device, inputs), **on(prompt_device, options))
         assert_same_tokens(output, one_device_result(model, inputs, device, **options))
+
+    def test_a_plain_callable_as_the_model(self):
+        model = placed(tiny_model("llama"), "cuda:0")
+        ids, scores = torch.tensor([[5, 6]], device="cuda:0"), torch.arange(64.0, device="cuda:0")[None]
+        guided = UnbatchedClassifierFreeGuidanceLogitsProcessor(2.0, lambda *args, **kwargs: model(*args, **kwargs))
+        unconditional = model(ids[:, -1:]).logits[:, -1].log_softmax(-1)
+        torch.testing.assert_close(guided(ids, scores), 2 * scores.log_softmax(-1) - unconditional)
 
 
 @require_torch_multi_gpu

@@ -6,7 +6,7 @@ from parameterized import parameterized
 from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.testing_utils import require_torch_multi_gpu
 
 from ..placement_utils import placed, placement_map, reloaded, scratch_folder, tiny_inputs, tiny_model
@@ -17,7 +17,7 @@ def fine_tune(model, folder, checkpoint=None):
     set_seed(0)
     tuned = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM"))
     rows = [{"input_ids": ids, "labels": ids} for ids in tiny_inputs(model, 4)["input_ids"]]
-    settings = {"max_steps": 3, "learning_rate": 0.1, "optim": "sgd", "logging_steps": 1, "report_to": "none"}
+    settings = {"max_steps": 3, "learning_rate": 0.01, "logging_steps": 1, "report_to": "none"}
     arguments = TrainingArguments(folder, per_device_train_batch_size=2, disable_tqdm=True, save_steps=1, **settings)
     arguments._n_gpu = 1  # or a model on one GPU would be copied to all of them
     trainer = Trainer(tuned, arguments, train_dataset=rows)
@@ -56,7 +56,7 @@ class Preference(Trainer):
 
 def own_losses(model, reference, **settings):
     rows = [{"input_ids": ids, "labels": ids} for ids in tiny_inputs(model, 4)["input_ids"]]
-    settings |= {"max_steps": 2, "optim": "sgd", "learning_rate": 0.01, "logging_steps": 1, "report_to": "none"}
+    settings |= {"max_steps": 2, "learning_rate": 0.01, "logging_steps": 1, "report_to": "none"}
     arguments = TrainingArguments(scratch_folder(), per_device_train_batch_size=2, save_strategy="no", **settings)
     if all(weight.device == torch.device(0) for weight in model.parameters()):
         arguments._n_gpu = 1
@@ -101,6 +101,35 @@ class OwnLossTest(unittest.TestCase):
     def test_an_offloaded_model_is_not_copied_to_every_gpu(self, pinned):
         model = reloaded(self.model, device_map=placement_map(self.model, "offloaded"), offload_pinned=pinned)
         self.assertEqual(Trainer(model, TrainingArguments(scratch_folder(), report_to="none")).args.n_gpu, 1)
+
+
+class MovingAverage(TrainerCallback):
+    """As TRL's callback that keeps a reference model near the policy."""
+
+    def __init__(self, average):
+        self.average = average
+
+    def on_step_end(self, args, state, control, model, **_):
+        for average, weight in zip(self.average.parameters(), model.parameters()):
+            average.data.mul_(0.5).add_(weight.data, alpha=0.5)
+
+
+@require_torch_multi_gpu
+class CallbackTest(unittest.TestCase):
+    def averaged(self, placement, average_placement):
+        model = placed(tiny_model("llama"), placement)
+        average = placed(tiny_model("llama", seed=1), average_placement)
+        ids = tiny_inputs(model, 2)["input_ids"]
+        arguments = TrainingArguments(scratch_folder(), max_steps=2, save_strategy="no", report_to="none")
+        arguments._n_gpu = 1
+        rows = [{"input_ids": row, "labels": row} for row in ids]
+        Trainer(model, arguments, train_dataset=rows, callbacks=[MovingAverage(average)]).train()
+        return average(ids.to(average.device)).logits.cpu()
+
+    @parameterized.expand([("split", "cut"), ("split", "offloaded"), ("cuda:0", "disk"), ("cuda:0", {"": 1})])
+    def test_equals_one_gpu(self, placement, average_placement):
+        expected = self.averaged("cuda:0", "cuda:0")
+        torch.testing.assert_close(self.averaged(placement, average_placement), expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.native

@@ -24,6 +24,8 @@ def clash(operation: str, first: int, second: int) -> RuntimeError:
 def operands(func: Any, core: str, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors of a call, less those that only stand for a number."""
     values = list(args)
+    if core == "multi_head_attention_forward" and kwargs.get("use_separate_proj_weight"):
+        del values[5]  # `in_proj_weight`, which is then never read
     for key, value in kwargs.items():
         if not (key in rules.NUMBER_KEYWORDS and isinstance(value, Tensor) and value.numel() == 1):
             values.append(value)

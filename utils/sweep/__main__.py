@@ -8,7 +8,6 @@ import logging
 import os
 import sys
 import warnings
-from functools import partial
 
 import torch
 
@@ -23,7 +22,8 @@ def main() -> int:
 
     from .checks import CHECKS
     from .compare import Result, compare
-    from .entries import entries
+    from .compare_other import KIND, compare_other, other_entries
+    from .entries import Entry, entries
     from .isolation import forked
     from .report import fault_count, report
 
@@ -34,10 +34,11 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options = parser.parse_args()
 
-    names = {name for entry in entries() for name in (entry.name, entry.model_type)}
+    candidates = entries() + (other_entries() if "methods" in options.checks else [])
+    names = {name for entry in candidates for name in (entry.name, entry.model_type)}
     for name in set(options.models) - names:
         parser.error(f"there is no model {name!r}. Did you mean {difflib.get_close_matches(name, names, 1, 0)[0]!r}?")
-    chosen = [e for e in entries() if not options.models or {e.name, e.model_type} & set(options.models)]
+    chosen = [e for e in candidates if not options.models or {e.name, e.model_type} & set(options.models)]
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -49,7 +50,12 @@ def main() -> int:
     gc.freeze()
 
     results: list[Result] = []
-    job = partial(compare, placements=options.placements, checks=options.checks)
+
+    def job(entry: Entry) -> Result:
+        if entry.kind == KIND:
+            return compare_other(entry, options.placements)
+        return compare(entry, options.placements, options.checks)
+
     for entry, result, death in forked(job, chosen, max(options.workers, 1)):
         everywhere: dict = {placement: dict.fromkeys(options.checks, death) for placement in options.placements}
         results.append(result or Result(entry.name, faults=everywhere))

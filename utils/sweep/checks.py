@@ -8,6 +8,7 @@ import torch
 
 from transformers import LogitsProcessorList
 
+from .inner_methods import methods
 from .inputs import loss_inputs
 
 
@@ -104,7 +105,7 @@ def checkpointing(model: Any, inputs: Inputs, _: Any) -> Any:
 
 
 CHECKS: dict[str, Callable[[Any, Inputs, Any], Any]] = {
-    check.__name__: check for check in (generate, beams, draft, batch, replay, loss, backward, checkpointing)
+    check.__name__: check for check in (generate, beams, draft, batch, replay, methods, loss, backward, checkpointing)
 }
 FORWARD_CHECKS = {"loss", "backward", "checkpointing"}
 # By model type: checks that simulated GPUs cannot run.

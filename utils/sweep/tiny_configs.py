@@ -37,8 +37,8 @@ def tiny_config(entry: Entry) -> PreTrainedConfig:
     return _shrink(config_class, {}, overrides, {})
 
 
-def tiny_model(entry: Entry) -> PreTrainedModel:
-    config = tiny_config(entry)
+def tiny_model(entry: Entry, config: PreTrainedConfig | None = None) -> PreTrainedModel:
+    config = config or tiny_config(entry)
     torch.manual_seed(0)
     # In deterministic mode `torch.empty` is filled with NaN, which shows what a model leaves uninitialised.
     was_deterministic = torch.are_deterministic_algorithms_enabled()

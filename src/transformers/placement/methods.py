@@ -65,8 +65,10 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
     if model.training:
         model.apply(safety_net.cover_checkpoint)
 
+    net = AlignOperands(model)
+
     def run(step: Callable[[], Any]) -> Any:
-        with AlignOperands(model) as net:
+        with net:
             result = step()
         if spread is not None and net.was_needed:
             spread.methods_that_needed_the_net.add(method.__name__)

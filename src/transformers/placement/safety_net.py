@@ -194,7 +194,7 @@ def _is_whole(module: nn.Module) -> bool:
     """Whether a hook moves the inputs of `module` to the one device where all of it computes."""
     if (hook := device_hook(module)) is None:
         return False
-    if type(module) is nn.ModuleList and all(map(device_hook, module)):  # nobody calls the list, only its items
+    if type(module) is nn.ModuleList and all(map(device_hook, module.children())):  # only its items are called
         return False
     device = hook_device(hook)
     for part in module.modules():

@@ -29,8 +29,9 @@ VALUE_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
 HOUSEKEEPING = frozenset("detach clone to type float double half bfloat16 empty_like zeros_like".split())
 _MODULE_CALL = nn.Module._call_impl.__code__
 _USERS = (f"{__package__}.edits", "transformers.placement.methods")
+_USING_FUNCTIONS = ("_call_forward", "call_event")
 # They look after a model, also when one of its own methods calls them.
-_CARETAKERS = ("_save_to_state_dict", "save_pretrained", "set_device_map", "before_conversion")
+_CARETAKERS = ("save_pretrained", "set_device_map", "_apply")
 _GO_BETWEENS = ("torch.", "copy.", f"{__package__}.")
 
 
@@ -124,16 +125,16 @@ def _drop_old_values(source: Source) -> None:
 
 def is_in_use() -> bool:
     """
-    Whether the calling code takes a weight to be where it computes: a model's method, one of our edits, or PEFT.
+    Whether the calling code takes a weight to be where it computes: a model's method, a callback, an edit, or PEFT.
 
     PEFT creates an adapter on its base weight's device, and has no seam at which to bring that weight back.
     """
     caller = None
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if function in _CARETAKERS:
+        if function == "_save_to_state_dict" or (module == "transformers.modeling_utils" and function in _CARETAKERS):
             return False
-        if frame.f_code is _MODULE_CALL or module in _USERS or function == "_call_forward":
+        if frame.f_code is _MODULE_CALL or module in _USERS or function in _USING_FUNCTIONS:
             return caller != "accelerate"
         if caller is None and function != "__torch_function__" and not f"{module}.".startswith(_GO_BETWEENS):
             if (caller := module.partition(".")[0]) == "peft":
