@@ -14,6 +14,7 @@ from torch.overrides import _get_current_function_mode_stack
 import transformers
 from simulated_gpus import count_traffic, is_installed
 from sweep.compare_other import compare_other, other_entries
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..placement_utils import on, placed, reloaded, scratch_folder, tiny_inputs, tiny_model
 
@@ -57,6 +58,11 @@ class Autoencoder(Scoring, transformers.PreTrainedModel):
 
     def for_numpy(self, features):
         return self.score(features).cpu(), self.encoder.bias
+
+    def describe(self, features):
+        output = BaseModelOutputWithPooling(self.encoder(features), hidden_states=(self.decoder(features),))
+        output.pooler_output = output.last_hidden_state.mean(0)
+        return output
 
     def export(self, folder, device_map):
         self.save_pretrained(folder)
@@ -103,6 +109,13 @@ def test_a_weight_and_a_result_on_the_cpu_stay():
     model = autoencoder(MAPS["split"])
     scores, bias = model.for_numpy(FEATURES.to(2))
     assert scores.is_cpu and bias is model.encoder.bias
+
+
+@needs_gpus
+def test_an_output_keeps_the_order_of_its_fields():
+    output = autoencoder(MAPS["split"]).describe(FEATURES.to(2))
+    assert list(output) == ["last_hidden_state", "hidden_states", "pooler_output"]
+    torch.testing.assert_close(output[:], autoencoder().to(2).describe(FEATURES.to(2))[:])
 
 
 @needs_gpus
@@ -193,6 +206,14 @@ def test_the_ordinary_loop_is_not_under_the_net(device_map):
 
 
 @needs_gpus
+def test_the_layers_of_a_model_on_one_gpu_are_not_under_the_net_of_its_own_generate():
+    model, seen = reloaded(tiny_model("whisper"), device_map=0), []
+    model.proj_out.register_forward_hook(lambda *_: seen.append(_get_current_function_mode_stack()))
+    assert model.generate(**tiny_inputs(model), max_new_tokens=1).is_cpu
+    assert seen == [_get_current_function_mode_stack()]
+
+
+@needs_gpus
 @pytest.mark.skipif(not is_installed(), reason="only simulated GPUs count copies")
 def test_the_loop_gains_no_copy(monkeypatch):
     model = placed(tiny_model("llava"), "split")
@@ -219,6 +240,7 @@ def test_the_loop_gains_no_copy(monkeypatch):
         ("encodec", "blocks"),
         ("speecht5", "cuts"),
         ("clip", "cpu-inputs"),
+        ("esm", "cpu-inputs"),
         ("informer", "offload"),
         ("wavlm", "blocks"),
     ],

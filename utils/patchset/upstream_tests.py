@@ -16,7 +16,8 @@ from .series import Patch
 
 FOLDER = Path("tests", "upstream")
 # What upstream's own tests may import
-LIBRARIES = {"transformers", "torch", "numpy", "tokenizers", "parameterized", "pytest", *sys.stdlib_module_names}
+LIBRARIES = {"transformers", "torch", "numpy", "tokenizers", "peft", "parameterized", "pytest"}
+LIBRARIES |= sys.stdlib_module_names
 
 
 def exported(test: str) -> str:

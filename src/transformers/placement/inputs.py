@@ -69,11 +69,18 @@ def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: An
         return forward(model, *args, **kwargs)
     device = weight.device
     sources = devices_in([*args, *kwargs.values()])
-    if all(source == device for source in sources) or not _is_wholly_on(model, device):
+    is_under_net = not torch.compiler.is_compiling() and safety_net.is_active()
+    if all(source == device for source in sources):
+        if is_under_net and _is_known_to_need_its_inputs_moved(forward) and _is_wholly_on(model, device):
+            # The net of a calling method has nothing to do in here, and would slow each operation.
+            with safety_net.without_alignment():
+                return forward(model, *args, **kwargs)
         return forward(model, *args, **kwargs)
+    if not _is_wholly_on(model, device):
+        return forward(model, *args, **kwargs)
+
     if _is_known_to_need_its_inputs_moved(forward):
-        args, kwargs = moved(args, device), moved(kwargs, device)
-        output = forward(model, *args, **kwargs)
+        output = _call_forward(forward, model, *moved(args, device), **moved(kwargs, device))
     else:
         if model.training:
             model.apply(safety_net.cover_checkpoint)
@@ -81,6 +88,8 @@ def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: An
             output = forward(model, *args, **kwargs)
         if not net.was_needed:
             return output
+    if is_under_net:
+        safety_net.note_needed()
     return output if device in sources else tree_map_only(Tensor, lambda each: each.to(sources[0]), output)
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..utils import ModelOutput
 from . import safety_net
 from .hooks import execution_device
-from .nested_tensors import devices_in, moved
+from .nested_tensors import devices_in, moved, with_items
 from .operands import AlignOperands
 
 
@@ -102,11 +102,16 @@ def _returned(result: Any, device: torch.device, computes_on_cpu: bool) -> Any:
     if isinstance(result, Mapping) and "sequences" in result:
         return with_loop_results_on(device, result)
 
-    def send(tensor: Tensor) -> Tensor:
-        stays = isinstance(tensor, nn.Parameter) or tensor.is_meta or (tensor.is_cpu and not computes_on_cpu)
-        return tensor if stays else tensor.to(device)
-
-    return tree_map_only(Tensor, send, result, is_leaf=lambda value: not isinstance(value, (dict, list, tuple)))
+    send = partial(_returned, device=device, computes_on_cpu=computes_on_cpu)
+    if isinstance(result, Tensor):
+        stays = isinstance(result, nn.Parameter) or result.is_meta or (result.is_cpu and not computes_on_cpu)
+        return result if stays else result.to(device)
+    if isinstance(result, ModelOutput):
+        # In place: a new one would order its fields anew, and so answer `output[1]` with another.
+        for name, value in list(result.items()):
+            result[name] = send(value)
+        return result
+    return with_items(result, send)
 
 
 def _each_step(run: Callable[[Callable[[], Any]], Any], generator: Generator) -> Generator:

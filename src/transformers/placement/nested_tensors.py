@@ -1,7 +1,7 @@
 """Finds and moves the tensors in the arguments or the result of a call, however they are nested."""
 
-from collections import UserDict
-from collections.abc import Iterable
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,6 +28,13 @@ def moved(value: Any, device: torch.device) -> Any:
         return value
     if isinstance(value, Tensor):
         return value.to(device)
-    if isinstance(value, (dict, UserDict)):
-        return type(value)({name: moved(item, device) for name, item in value.items()})
-    return getattr(value, "_make", type(value))([moved(item, device) for item in value])
+    return with_items(value, lambda item: moved(item, device))
+
+
+def with_items(container: Any, change: Callable[[Any], Any]) -> Any:
+    """A dictionary, list or tuple of the same type, with each item changed."""
+    if isinstance(container, defaultdict):
+        return defaultdict(container.default_factory, with_items(dict(container), change))
+    if isinstance(container, (dict, UserDict)):
+        return type(container)({name: change(item) for name, item in container.items()})
+    return getattr(container, "_make", type(container))([change(item) for item in container])

@@ -141,6 +141,11 @@ def is_active() -> bool:
     return isinstance(_get_current_function_mode(), AlignOperands)
 
 
+def note_needed() -> None:
+    """Tells the active net that tensors had to be moved, although not by it."""
+    _get_current_function_mode().was_needed = True
+
+
 def without_alignment() -> AbstractContextManager:
     return _pop_mode_temporarily() if is_active() else nullcontext()
 
