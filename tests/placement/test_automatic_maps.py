@@ -53,6 +53,16 @@ class TinyModelTest(unittest.TestCase):
 
 
 @require_torch_multi_gpu
+class ArithmeticBetweenBlocksTest(unittest.TestCase):
+    check = upstream.AutomaticDeviceMapTest.check
+
+    def test_it_is_split_with_its_blocks_whole(self):
+        settings = {"vocab_size": 99, "emb_dim": 32, "n_layers": 2, "n_heads": 4}
+        self.assertIn("TransformerFFN", build("XLMModel", **settings)._no_split_modules)
+        self.check("XLMModel", settings, IDS, others=[1])
+
+
+@require_torch_multi_gpu
 class TrueMapTest(unittest.TestCase):
     def assert_true(self, model):
         for name, weight in model.named_parameters(remove_duplicate=False):
