@@ -20,7 +20,6 @@ from .offload.folders import own_folder
 from .offload.stand_ins import StandIn
 from .planned_maps import unpacked
 from .relocation import CPU, Weight, relocating, weights_of
-from .true_maps import CorrectedMap
 
 
 logger = logging.get_logger(__name__)
@@ -29,7 +28,8 @@ logger = logging.get_logger(__name__)
 def is_placed(model: nn.Module) -> bool:
     """Whether it is split or offloaded. A map whose hooks were removed does not count."""
     maps = (vars(module).get("hf_device_map") or {} for module in model.modules() if "_hf_hook" in vars(module))
-    is_split = any(len(set(device_map.values())) > 1 or isinstance(device_map, CorrectedMap) for device_map in maps)
+    # Entries are counted, not devices: a tie can bring a split model to one GPU, and it keeps its hooks.
+    is_split = any(len(device_map) > 1 for device_map in maps)
     return is_split or any(map(offloads, model.modules())) or any(map(pinned.is_pinned, model.parameters()))
 
 

@@ -15,10 +15,6 @@ from .blocks import ancestry, entry_for
 Place = int | str | torch.device
 
 
-class CorrectedMap(dict[str, Place]):
-    """A map that differs from the one that the model was dispatched by. It may have a single device, and yet hooks."""
-
-
 def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[str, Place]) -> dict[str, Place]:
     """
     `written` itself if each parameter lies where it says, or else a corrected copy.
@@ -39,7 +35,7 @@ def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[st
         for ancestor in ancestry(name):
             places_below[ancestor].add(place)
 
-    corrected = CorrectedMap(written)
+    corrected = dict(written)
     for name in misplaced:
         # The largest module that moved as a whole, up to the entry that was wrong.
         entry = entry_for(name, written)
