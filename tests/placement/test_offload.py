@@ -175,7 +175,8 @@ def test_train_and_merge_an_adapter(route, kind, way):
         )
         ids = torch.tensor([[5, 6, 7, 8]], device=model.device)
         model(input_ids=ids, labels=ids).loss.backward()
-        torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.01).step()
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        torch.optim.AdamW(trainable, lr=0.01, fused=True).step()
         return model
 
     model, reference = trained(copy.deepcopy(offloaded(tiny_model("llama"), way))), trained(tiny_model("llama"))

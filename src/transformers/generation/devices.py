@@ -10,7 +10,7 @@ from ..placement.nested_tensors import moved
 
 
 def move_inputs(module: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments for a call of `module`, on its device. A callable with no weights gets them as they are."""
+    """The keyword arguments for a call of `module`, on its device. A plain callable gets them as they are."""
     weight = next(module.parameters(), None) if hasattr(module, "parameters") else None
     if weight is None:
         return inputs

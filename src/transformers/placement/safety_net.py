@@ -28,7 +28,7 @@ SPREAD = "_spread_over_devices"
 
 @dataclass
 class Spread:
-    """An attribute of a model that has the net, and of each model inside it, for their methods other than `forward`."""
+    """Marks a model that has the net, and each model inside it, for their methods other than `forward`."""
 
     # `remove_hook_from_module` deletes the attributes that have this mark.
     _accelerate_added_attribute = True
