@@ -78,9 +78,11 @@ class Replay:
     def close(self, keeps_cache: bool) -> bool:
         """Returns whether the cache is whole. An interrupt inside a replay can tear recurrent states."""
         self.is_on = False
-        self.give_back(keeps_cache)
-        if keeps_cache:
-            self._unshare()
+        try:
+            self.give_back(keeps_cache)
+        finally:
+            if keeps_cache:
+                self._unshare()
         if self._release is not None:
             self._release()
         self._layers = []
