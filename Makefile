@@ -4,31 +4,36 @@ BIN := $(VENV)/bin
 PATCHSET := PYTHONPATH=utils $(BIN)/python -m patchset
 # One thread per worker: the models are tiny, and there is one worker per core.
 PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory test-simulated test-native
+NATIVE := native
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
-.PHONY: help demo test test-simulated test-native quick sweep bench downstream gpu-report gpu-bundle quality tree patches prove pr
+.PHONY: help demo test test-all test-simulated test-native quick sweep bench downstream gpu-report gpu-bundle quality tree patches prove pr
 .PHONY: rebase rebase-continue rebase-abort install clean stock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
 
-demo: install ## Run a split model with a draft on another device, then replayed, then DoLa
+demo: install ## Run the five founding cases, and compare each with one GPU
 	$(BIN)/python examples/demo.py
 
-test: install stock ## Test the built wheel, on four simulated GPUs
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-simulated test-native
+test: install stock ## Test the built wheel on four simulated GPUs, with matrices covered in pairs
+	PAIRWISE=1 $(MAKE) $(SIDE_BY_SIDE) NATIVE="native and not packaging"
+
+test-all: install stock ## The same with whole matrices, and with the tests of packaging
+	PAIRWISE=0 $(MAKE) $(SIDE_BY_SIDE)
 
 test-simulated:
 	$(PYTEST) --simulated-gpus 4 -m "not large_model and not downstream"
 
 # These start processes of their own and often wait, so one worker runs them beside the others.
 test-native:
-	$(PYTEST) --numprocesses 0 -m native
+	$(PYTEST) --numprocesses 0 -m "$(NATIVE)"
 
 quick: $(VENV)/.tools ## Run a sample of the tests against tree/, in under two minutes
 	test -d tree || $(PATCHSET) tree
-	PYTHONPATH=tree/src $(PYTEST) --simulated-gpus 4 -m "quick and not slow and not downstream" --quiet
+	PAIRWISE=1 PYTHONPATH=tree/src $(PYTEST) --simulated-gpus 4 -m "quick and not slow and not downstream" --quiet
 
 sweep: install ## Compare all architectures under each placement with one device; MODELS="llama t5" for some
 	$(BIN)/pip install --quiet scipy # Inkling needs it; no test does

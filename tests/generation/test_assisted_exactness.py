@@ -27,6 +27,7 @@ from transformers import (
 )
 from transformers.testing_utils import require_torch, require_torch_multi_gpu, slow
 
+from ..matrices import matrix
 from ..placement_utils import (
     ALL_OUTPUTS,
     DECODER,
@@ -137,7 +138,7 @@ class StopAndSideEffectTest(ExactnessTestCase):
 @require_torch
 @pytest.mark.cpu_only
 class CacheTest(ExactnessTestCase):
-    @parameterized.expand(product(GENERATORS, ["llama", "sliding"], [False, True]))
+    @parameterized.expand(matrix(GENERATORS, ["llama", "sliding"], [False, True]))
     def test_second_turn(self, generator, architecture, passes_only_new_tokens):
         model = tiny_model(architecture)
         outputs = []
@@ -347,7 +348,7 @@ class PaddedVocabularyTest(ExactnessTestCase):
 
 
 class OtherTokenizerTest(ExactnessTestCase):
-    @parameterized.expand(product(["cpu", "cuda:1", "split", "offloaded"], ["cpu", "cuda:0"], [False, True]))
+    @parameterized.expand(matrix(["cpu", "cuda:1", "split", "offloaded"], ["cpu", "cuda:0"], [False, True]))
     @require_torch_multi_gpu
     def test_any_placement(self, draft, device, do_sample):
         model = placed(shallow_model("llama"), "cuda:0")

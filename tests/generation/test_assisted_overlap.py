@@ -11,6 +11,7 @@ from parameterized import parameterized
 from transformers import logging
 from transformers.testing_utils import require_torch, require_torch_multi_gpu
 
+from ..matrices import matrix
 from ..placement_utils import assert_same_tokens, blurred, generate, on, placed, shallow_model, tiny_inputs, tiny_model
 from .options import GREEDY
 from .test_assisted_exactness import FIXED, ExactnessTestCase
@@ -73,7 +74,7 @@ class OverlapTest(OverlapTestCase):
         assert_same_tokens(*samples)
         self.assertFalse(self.generate(do_sample=True, seed=1).equal(samples[0]))
 
-    @parameterized.expand(product(["model", "draft"], [ValueError, KeyboardInterrupt], [0, 3]))
+    @parameterized.expand(matrix(["model", "draft"], [ValueError, KeyboardInterrupt], [0, 3]))
     def test_an_error_on_either_side_ends_both(self, side, error, calls_before):
         threads = set(threading.enumerate())
         getattr(self, side).register_forward_pre_hook(mock.Mock(side_effect=[None] * calls_before + [error] * 99))

@@ -8,6 +8,7 @@ from transformers import DynamicCache, EncoderDecoderCache, LlamaForCausalLM, St
 from transformers.generation import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.testing_utils import require_accelerate, require_torch_gpu, require_torch_multi_gpu
 
+from ..matrices import matrix
 from ..placement_utils import (
     assert_same_tokens,
     generate,
@@ -65,7 +66,7 @@ class LlamaWithOwnInputs(LlamaForCausalLM):
 
 @require_torch_gpu
 class ModelCallTest(unittest.TestCase):
-    @parameterized.expand(product(["llama", "t5", "llava"], ["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda:1"]))
+    @parameterized.expand(matrix(["llama", "t5", "llava"], ["cpu", "cuda:0", "cuda:1"], ["cpu", "cuda:1"]))
     @require_torch_multi_gpu
     def test_each_input_on_a_device_of_its_own(self, architecture, main_device, side_device):
         model = tiny_model(architecture)
@@ -94,7 +95,7 @@ class ModelCallTest(unittest.TestCase):
 
 @require_torch_multi_gpu
 class GuidanceTest(unittest.TestCase):
-    @parameterized.expand(product(["cuda:0", "split"], ["cpu", "cuda:1"], ["cpu", "cuda:0"]))
+    @parameterized.expand(matrix(["cuda:0", "split"], ["cpu", "cuda:1"], ["cpu", "cuda:0"]))
     def test_negative_prompt_anywhere(self, placement, device, prompt_device):
         model = tiny_model("llama")
         inputs = tiny_inputs(model)
@@ -118,7 +119,7 @@ class CachePlacementTest(unittest.TestCase):
         "offloaded": lambda config: DynamicCache(config=config, offloading=True),
     }
 
-    @parameterized.expand(product(CACHES, ["cuda:1", "split"], ["cuda:0", "split", "cut", "offloaded"]))
+    @parameterized.expand(matrix(CACHES, ["cuda:1", "split"], ["cuda:0", "split", "cut", "offloaded"]))
     def test_cache_filled_under_another_placement(self, kind, first, second):
         model = tiny_model("mistral", sliding_window=6)
         inputs = on("cuda:0", tiny_inputs(model))

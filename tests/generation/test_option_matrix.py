@@ -12,6 +12,7 @@ import transformers
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 from transformers.testing_utils import require_torch, require_torch_multi_gpu
 
+from ..matrices import matrix
 from ..placement_utils import (
     ALL_OUTPUTS,
     assert_same_output,
@@ -29,6 +30,8 @@ OPTIONS = GREEDY | SAMPLING | UNDRAFTED | ALONE
 TARGETS = ["cuda:0", "split", "offloaded"]
 DRAFTS = [None, "cuda:0", "cuda:1", "cpu"]
 INPUTS = ["cuda:0", "cpu"]
+CASES = matrix([name for name in OPTIONS if name not in ALONE], TARGETS, DRAFTS, INPUTS)
+CASES += matrix(ALONE, TARGETS, [None], INPUTS)
 
 EXCUSED = {
     "runs code from the Hub": "penalty_alpha diversity_penalty num_beam_groups constraints force_words_ids",
@@ -86,9 +89,9 @@ class MatrixTestCase(unittest.TestCase):
 class OptionMatrixTest(MatrixTestCase):
     @parameterized.expand(OPTIONS)
     def test_option(self, name):
-        drafts = [None] if name in ALONE else DRAFTS
+        placements = [case[1:] for case in CASES if case[0] == name]
         inputs = tiny_inputs(model("llama", "cpu"))
-        self.check("llama", inputs, OPTIONS[name], product(TARGETS, drafts, INPUTS), draft_draws=name in SAMPLING)
+        self.check("llama", inputs, OPTIONS[name], placements, draft_draws=name in SAMPLING)
 
 
 @require_torch_multi_gpu
@@ -101,9 +104,11 @@ class ArchitectureMatrixTest(MatrixTestCase):
         ("offloaded", "cuda:1", "cpu"),
     ]
 
-    @parameterized.expand(product(["gpt2", "sliding", "t5", "bart", "llava"], ["output_flags", "beams", "bad_words"]))
-    def test_architecture(self, architecture, name):
-        self.check(architecture, tiny_inputs(model(architecture, "cpu")), OPTIONS[name], self.PLACEMENTS)
+    @parameterized.expand(
+        matrix(["gpt2", "sliding", "t5", "bart", "llava"], ["output_flags", "beams", "bad_words"], PLACEMENTS)
+    )
+    def test_architecture(self, architecture, name, placement):
+        self.check(architecture, tiny_inputs(model(architecture, "cpu")), OPTIONS[name], [placement])
 
     @parameterized.expand(["gpt2", "t5"])
     def test_static_cache(self, architecture):

@@ -25,6 +25,7 @@ from transformers.generation.replay.tape import Tape
 from transformers.testing_utils import require_torch_gpu, require_torch_multi_gpu
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
+from ..matrices import matrix
 from ..placement_utils import (
     ALL_OUTPUTS,
     DECODER,
@@ -228,7 +229,7 @@ class PlacementTest(ReplayTestCase):
 
 @require_torch_gpu
 class DraftTest(ReplayTestCase):
-    @parameterized.expand(product(["llama", "sliding", "gpt2", "t5", "bart", "whisper"], [1, 3], [False, True]))
+    @parameterized.expand(matrix(["llama", "sliding", "gpt2", "t5", "bart", "whisper"], [1, 3], [False, True]))
     def test_a_second_call_runs_little_python(self, architecture, rows, overlap):
         model, draft = on_gpu(architecture), counted(blurred(shallow_model(architecture), 0.04).to("cuda:0"))
         drafting = {"assistant_model": draft, "assistant_overlap": overlap}

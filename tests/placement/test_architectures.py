@@ -8,6 +8,8 @@ from sweep.compare import compare
 from sweep.entries import entries
 from sweep.placements import GPUS, PLACEMENTS
 
+from ..matrices import IS_PAIRWISE
+
 
 SAMPLE = {
     "embeddings added across GPUs": ["seq2seq/marian", "causal/gpt_neo", "speech/whisper", "image-text/idefics3"],
@@ -23,21 +25,32 @@ SAMPLE = {
     "an image in the text's cache": ["image-text/mllama", "image-text/git"],
     "positions that are taken and dropped": ["image-text/ovis2_5"],
 }
+TURNS = 11  # so each cell comes up for two models
 WITHOUT_DRAFT = {"image-text/blip", "image-text/molmo3", "causal/prophetnet", "causal/xlm"}
 
 WITHOUT_REPLAY = {"causal/gpt_neo", "causal/jetmoe", "causal/dbrx", "causal/prophetnet", "causal/xlm"}
 WITHOUT_REPLAY |= {"image-text/molmo3", "image-text/mllama", "image-text/git", "seq2seq/encoder-decoder"}
+NAMES = [name for names in SAMPLE.values() for name in names]
 
 
-@pytest.mark.parametrize("name", [name for names in SAMPLE.values() for name in names])
+def left_out_in_pairs(name):
+    """A model generates under every placement, and has every check under the allowed cuts. The rest take turns."""
+    cells = [(placement, check) for placement in PLACEMENTS for check in CHECKS]
+    others = [(placement, check) for placement, check in cells if placement != "cuts" and check != "generate"]
+    turn = NAMES.index(name) % TURNS
+    return set(others) - set(others[turn::TURNS])
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_sample(name):
     if torch.cuda.device_count() < GPUS:
         pytest.skip(f"needs {GPUS} GPUs")
     (entry,) = (entry for entry in entries() if entry.name == name)
 
-    result = compare(entry, list(PLACEMENTS), list(CHECKS))
+    result = compare(entry, list(PLACEMENTS), list(CHECKS), left_out_in_pairs(name) if IS_PAIRWISE else ())
 
     assert result.unbuilt is None
+    assert result.expert_fault is None
     assert (result.unreplayed["cuts"] is not None) == (name in WITHOUT_REPLAY)
     assert "loss" not in result.unsupported
     assert ("draft" in result.unsupported) == (name in WITHOUT_DRAFT)

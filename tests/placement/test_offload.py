@@ -17,6 +17,7 @@ from transformers import BitsAndBytesConfig
 from transformers.placement.offload import pages
 
 from ..generation.test_replay import counted, warnings_of_replay
+from ..matrices import matrix
 from ..placement_utils import (
     ALL_OUTPUTS,
     VISION,
@@ -136,9 +137,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", ADAPTERS)
-@pytest.mark.parametrize("route", ["load_adapter", "PeftModel", "from_pretrained"])
+@pytest.mark.parametrize("route,kind,way", matrix(["load_adapter", "PeftModel", "from_pretrained"], ADAPTERS, WAYS))
 def test_load_an_adapter(route, kind, way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # PEFT writes its copy of a checkpoint on disk under the working folder
     base = tiny_model("llama")
@@ -162,9 +161,7 @@ def test_load_an_adapter(route, kind, way, tmp_path, monkeypatch):
         assert_same_logits(model.merge_and_unload(), reference)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", ADAPTERS)
-@pytest.mark.parametrize("route", ["add_adapter", "get_peft_model"])
+@pytest.mark.parametrize("route,kind,way", matrix(["add_adapter", "get_peft_model"], ADAPTERS, WAYS))
 def test_train_and_merge_an_adapter(route, kind, way):
     def trained(model):
         torch.manual_seed(0)

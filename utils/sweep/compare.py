@@ -4,7 +4,7 @@ import copy
 import re
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,7 +55,10 @@ def attempt(action: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
         return None, describe(error)
 
 
-def compare(entry: Entry, placements: list[str], checks: list[str]) -> Result:
+def compare(
+    entry: Entry, placements: list[str], checks: list[str], left_out: Collection[tuple[str, str]] = ()
+) -> Result:
+    """Runs each check under each placement, but for the pairs of the two that are `left_out`."""
     result = Result(entry.name, unsupported=dict(NOT_SIMULATED.get(entry.model_type, {})))
     with tempfile.TemporaryDirectory() as folder:
         built, result.unbuilt = attempt(_build, entry, folder)
@@ -84,7 +87,9 @@ def compare(entry: Entry, placements: list[str], checks: list[str]) -> Result:
                 result.faults[placement] = {
                     check: load_fault or attempt(_check, check, model, inputs, device, cpu_draft, expected[check])[1]
                     for check in checks
-                    if check not in result.unsupported and check not in OUT_OF_SCOPE.get(placement, ())
+                    if check not in result.unsupported
+                    and check not in OUT_OF_SCOPE.get(placement, ())
+                    and (placement, check) not in left_out
                 }
             if "replay" in result.faults[placement]:
                 result.unreplayed[placement] = reasons[-1]
