@@ -5,6 +5,7 @@ normalized weight stay together, and a weight that is named alone cannot go to d
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 from .blocks import ancestry, entry_for
 
 
-Place = int | str | torch.device
+Place: TypeAlias = int | str | torch.device
 
 
 def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[str, Place]) -> dict[str, Place]:
