@@ -55,3 +55,25 @@ class LoadShiraAdapterTest(unittest.TestCase):
 
         input_ids = torch.tensor([[5, 6, 7]])
         torch.testing.assert_close(model(input_ids).logits, trained(input_ids).logits)
+
+
+@require_peft
+@require_torch
+class ActivatedLoraTest(unittest.TestCase):
+    def test_it_is_refused_and_not_ignored(self):
+        from peft import LoraConfig, get_peft_model
+
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = LlamaConfig(vocab_size=32, **sizes)
+        adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], alora_invocation_tokens=[5, 6])
+        model = LlamaForCausalLM(config)
+        names = list(model.state_dict())
+
+        with tempfile.TemporaryDirectory() as folder:
+            get_peft_model(LlamaForCausalLM(config), adapter).save_pretrained(folder)
+            with self.assertRaisesRegex(ValueError, "PeftModel.from_pretrained"):
+                model.load_adapter(folder)
+        with self.assertRaisesRegex(ValueError, "get_peft_model"):
+            model.add_adapter(adapter)
+        self.assertEqual(list(model.state_dict()), names)
+        self.assertFalse(model._hf_peft_config_loaded)
