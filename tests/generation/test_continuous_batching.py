@@ -242,6 +242,13 @@ def values(model):
     return model.model.layers[0].self_attn.v_proj
 
 
+def fused_step(model):
+    """Unlike other steps, it leaves the weight's version as it was."""
+    weight = values(model).weight
+    weight.grad = weight.detach().clone()
+    torch.optim.AdamW([weight], lr=1.0, fused=True).step()
+
+
 @require_torch_multi_gpu
 class ChangedModelTest(unittest.TestCase):
     """The right tokens are those of `generate()` with the model as it then is."""
@@ -303,12 +310,21 @@ class ChangedModelTest(unittest.TestCase):
         expected = model.generate(torch.tensor([longer], device=0), max_new_tokens=5, eos_token_id=None)
         self.assertEqual(tokens, expected[0, -5:].tolist())
 
-    def test_while_idle(self):
+    IDLE_CHANGES = {
+        "other_adapter": CHANGES["other_adapter"],
+        "edited_through_data": CHANGES["edited_through_data"],
+        "fused_optimizer": fused_step,
+        "hook": lambda model: values(model).register_forward_hook(lambda _, __, output: -output),
+    }
+
+    @parameterized.expand(IDLE_CHANGES)
+    def test_while_idle(self, name):
         model = with_adapters()
         with model.continuous_batching_context_manager(**configs(**self.GRAPHS), warmup=False) as manager:
-            answer(manager, PROMPTS[0])
-            model.set_adapter("other")
+            before = answer(manager, PROMPTS[0])
+            self.IDLE_CHANGES[name](model)
             tokens = answer(manager, PROMPTS[0])
+        self.assertNotEqual(tokens, before)
         self.assertEqual(tokens, generated(model)["req_0"])
 
 

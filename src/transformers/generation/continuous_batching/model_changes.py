@@ -1,11 +1,12 @@
 """
 Keeps a manager right while its model is trained, moved or given another adapter.
 
-An edit through `.data` leaves no sign. So cached prefixes are forgotten wherever the caller had the model to itself,
-between sessions and in a pause, whether or not a change can be seen.
+A small edit through `.data` may leave no sign. So cached prefixes are forgotten wherever the caller had the model to
+itself, between sessions and in a pause, whether or not a change can be seen.
 """
 
 import gc
+from collections import defaultdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ from .utils import WorkloadHints
 
 if TYPE_CHECKING:
     from .continuous_api import ContinuousBatchingManager, ContinuousBatchProcessor
+
+
+SAMPLES_PER_WEIGHT = 32
 
 
 class Placement:
@@ -64,13 +68,13 @@ class ModelWatch:
         self._model = model
         self._has_graphs = has_graphs
         self._pass = self._traced_pass()
-        self._attributes = fingerprint(model).attributes
+        self._signs = _signs_of(model)
 
     def before_new_requests(self, processor: "ContinuousBatchProcessor") -> None:
-        """An idle manager also notices what was done without a pause, as far as the modules' attributes show it."""
+        """An idle manager also notices what was done without a pause, as far as there are signs of it."""
         if processor.scheduler.has_pending_requests():
             return
-        if not _on_all_ranks(fingerprint(self._model).attributes == self._attributes, processor):
+        if not _on_all_ranks(_signs_of(self._model) == self._signs, processor):
             self.assume_changed(processor)
 
     def assume_changed(self, processor: "ContinuousBatchProcessor") -> None:
@@ -80,7 +84,7 @@ class ModelWatch:
         if not _on_all_ranks(traced_pass == self._pass, processor):
             processor.inputs_and_outputs.clear_graphs()
         self._pass = traced_pass
-        self._attributes = fingerprint(self._model).attributes
+        self._signs = _signs_of(self._model)
 
     def _traced_pass(self) -> Any:
         if not self._has_graphs:
@@ -88,6 +92,23 @@ class ModelWatch:
         tracer = Tracer()
         tracer.run(partial(hook_cached_tensor_meta, self._model, num_tokens=2))
         return tracer.trace(), fingerprint(self._model).addresses
+
+
+def _signs_of(model: Any) -> tuple[Any, ...]:
+    """What can be seen of a model's state without reading all of its weights."""
+    hooks = [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
+    return fingerprint(model).attributes, hooks, _sampled_weights(model)
+
+
+def _sampled_weights(model: Any) -> list[list[int]]:
+    """Some bytes of each weight. A fused optimizer or an edit through `.data` leaves no other sign."""
+    by_device = defaultdict(list)
+    for weight in model.parameters():
+        values = weight.data
+        if type(values) is torch.Tensor and not values.is_meta and values.numel():
+            step = max(values.numel() // SAMPLES_PER_WEIGHT, 1) | 1  # odd, so as not to stay in one column
+            by_device[values.device].append(values.flatten()[::step].contiguous().view(torch.uint8))
+    return [torch.cat(samples).tolist() for samples in by_device.values()]
 
 
 def _forget_prefixes(processor: "ContinuousBatchProcessor") -> None:
