@@ -5,7 +5,6 @@ PATCHSET := PYTHONPATH=utils $(BIN)/python -m patchset
 # One thread per worker: the models are tiny, and there is one worker per core.
 PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory test-simulated test-native
-NATIVE := native
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
@@ -19,21 +18,21 @@ demo: install ## Run the five founding cases, and compare each with one GPU
 	$(BIN)/python examples/demo.py
 
 test: install stock ## Test the built wheel on four simulated GPUs, with matrices covered in pairs
-	PAIRWISE=1 $(MAKE) $(SIDE_BY_SIDE) NATIVE="native and not packaging"
+	PAIRWISE=1 $(MAKE) $(SIDE_BY_SIDE) ONLY="and not long"
 
-test-all: install stock ## The same with whole matrices, and with the tests of packaging
-	PAIRWISE=0 $(MAKE) $(SIDE_BY_SIDE)
+test-all: install stock ## The same with whole matrices, the tests of packaging and the other long ones
+	PAIRWISE=0 $(MAKE) $(SIDE_BY_SIDE) ONLY=
 
 test-simulated:
-	$(PYTEST) --simulated-gpus 4 -m "not large_model and not downstream"
+	$(PYTEST) --simulated-gpus 4 -m "not large_model and not downstream $(ONLY)"
 
 # These start processes of their own and often wait, so one worker runs them beside the others.
 test-native:
-	$(PYTEST) --numprocesses 0 -m "$(NATIVE)"
+	$(PYTEST) --numprocesses 0 -m "native $(ONLY)"
 
 quick: $(VENV)/.tools ## Run a sample of the tests against tree/, in under two minutes
 	test -d tree || $(PATCHSET) tree
-	PAIRWISE=1 PYTHONPATH=tree/src $(PYTEST) --simulated-gpus 4 -m "quick and not slow and not downstream" --quiet
+	PAIRWISE=1 PYTHONPATH=tree/src $(PYTEST) --simulated-gpus 4 -m "quick and not slow and not long and not downstream" --quiet
 
 sweep: install ## Compare all architectures under each placement with one device; MODELS="llama t5" for some
 	$(BIN)/pip install --quiet scipy # Inkling needs it; no test does

@@ -25,9 +25,6 @@ def pytest_collection_modifyitems(items):
     for name, item in first_cases.items():
         if not NOT_QUICK.search(name):
             item.add_marker("quick")
-    for item in items:
-        if "checkout" in item.fixturenames:
-            item.add_marker("packaging")
 
 
 def pytest_collection_finish():

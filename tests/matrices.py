@@ -12,6 +12,15 @@ def matrix(*axes):
     return pairwise(*axes) if IS_PAIRWISE else list(product(*axes))
 
 
+def costly_matrix(first, second):
+    """For two axes, whose pairs are the whole product, where a case takes a second or so. Each value still occurs."""
+    first, second = list(first), list(second)
+    if not IS_PAIRWISE:
+        return list(product(first, second))
+    count = max(len(first), len(second))
+    return [(first[index % len(first)], second[index % len(second)]) for index in range(count)]
+
+
 def pairwise(*axes):
     """Few cases in which any two values from two axes still meet. Each next one has the most pairs that have not."""
     axes = [list(axis) for axis in axes]

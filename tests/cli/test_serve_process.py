@@ -67,6 +67,7 @@ def chat(client, model, prompt, stream=False, max_tokens=8, **options):
 
 
 @slow
+@pytest.mark.long
 def test_smollm2_with_its_draft():
     files = ["*.json", "model.safetensors", "merges.txt"]
     model, small = (

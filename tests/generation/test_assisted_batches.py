@@ -10,6 +10,7 @@ from parameterized import parameterized
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 from transformers.testing_utils import require_torch, require_torch_multi_gpu
 
+from ..matrices import costly_matrix
 from ..placement_utils import (
     assert_same_output,
     assert_same_tokens,
@@ -46,7 +47,7 @@ class BatchTest(ExactnessTestCase):
         drafting = {"assistant_model": blurred(model, 0.04), **FIXED}
         self.assert_exact(model, tiny_inputs(model, 3), drafting, GREEDY[name], **ENDINGS, **TOKENS_AND_CACHE)
 
-    @parameterized.expand(product(["llama", "gpt2", "t5", "bart", "llava"], [{}, {"repetition_penalty": 1.5}]))
+    @parameterized.expand(costly_matrix(["llama", "gpt2", "t5", "bart", "llava"], [{}, {"repetition_penalty": 1.5}]))
     def test_each_row_keeps_its_own_gain(self, architecture, options):
         model = shallow_model(architecture)
         inputs = tiny_inputs(model, 8, length=10)
@@ -114,7 +115,9 @@ class BatchTest(ExactnessTestCase):
 
 @require_torch_multi_gpu
 class BatchPlacementTest(unittest.TestCase):
-    @parameterized.expand(product(["llama", "t5", "bart"], [("split", "cpu", "cpu"), ("offloaded", "cut", "cuda:1")]))
+    @parameterized.expand(
+        costly_matrix(["llama", "t5", "bart"], [("split", "cpu", "cpu"), ("offloaded", "cut", "cuda:1")])
+    )
     def test_any_placement(self, architecture, placement):
         target, draft, device = placement
         model = tiny_model(architecture)

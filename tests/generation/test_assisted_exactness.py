@@ -155,6 +155,7 @@ class CacheTest(ExactnessTestCase):
         assert_same_output(*outputs)
 
     @slow
+    @pytest.mark.long
     def test_second_turn_with_gpt2(self):
         tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
         model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
@@ -363,6 +364,7 @@ class OtherTokenizerTest(ExactnessTestCase):
 
     @slow
     @pytest.mark.cpu_only
+    @pytest.mark.long
     def test_real_tokenizers_save_passes(self):
         names = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
         model, draft = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in names)

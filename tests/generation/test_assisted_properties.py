@@ -19,6 +19,7 @@ from transformers.generation.drafting import acceptance, loop
 from transformers.generation.drafting.proposers import draft
 from transformers.testing_utils import require_torch, require_torch_multi_gpu
 
+from ..matrices import IS_PAIRWISE
 from ..placement_utils import (
     ALL_OUTPUTS,
     assert_same_output,
@@ -64,7 +65,7 @@ def shallow(architecture):
 
 @require_torch_multi_gpu
 class GreedyPropertyTest(unittest.TestCase):
-    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=40 if IS_PAIRWISE else 100, derandomize=True, deadline=None, database=None)
     @given(
         architecture=st.sampled_from(ARCHITECTURES),
         names=st.sets(st.sampled_from(COMBINABLE), max_size=3),
@@ -103,7 +104,9 @@ class GreedyPropertyTest(unittest.TestCase):
 @require_torch
 @pytest.mark.cpu_only
 class InterruptPropertyTest(unittest.TestCase):
-    @settings(max_examples=80, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
+    @settings(
+        max_examples=40 if IS_PAIRWISE else 80, phases=[Phase.generate], derandomize=True, deadline=None, database=None
+    )
     @given(
         architecture=st.sampled_from([*ARCHITECTURES, "mamba"]),
         noise=st.sampled_from([1e-9, 0.05, 1.0]),

@@ -25,7 +25,7 @@ from transformers.generation.replay.tape import Tape
 from transformers.testing_utils import require_torch_gpu, require_torch_multi_gpu
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
-from ..matrices import matrix
+from ..matrices import costly_matrix, matrix
 from ..placement_utils import (
     ALL_OUTPUTS,
     DECODER,
@@ -145,7 +145,7 @@ class PlainTest(ReplayTestCase):
         "llava",
     ]
 
-    @parameterized.expand(product(ARCHITECTURES, [1, 3]))
+    @parameterized.expand(costly_matrix(ARCHITECTURES, [3, 1]))
     def test_architecture(self, architecture, rows):
         model = on_gpu(architecture, **SPARSE_ENCODER if architecture == "nllb_moe" else {})
         inputs = on("cuda:0", tiny_inputs(model, rows))
@@ -205,7 +205,7 @@ class PlainTest(ReplayTestCase):
 
 @require_torch_multi_gpu
 class PlacementTest(ReplayTestCase):
-    @parameterized.expand(product(["llama", "hybrid", "bart"], ["split", "cut", "cuda:1"]))
+    @parameterized.expand(costly_matrix(["llama", "hybrid", "bart"], ["split", "cut", "cuda:1"]))
     def test_plain(self, architecture, placement):
         model = on_gpu(architecture, placement)
         self.assertEqual(self.assert_exact(model, tiny_inputs(model, 2), **ALL_OUTPUTS), 6)

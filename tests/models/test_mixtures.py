@@ -10,6 +10,7 @@ from parameterized import parameterized
 from transformers import BitsAndBytesConfig
 from transformers.testing_utils import require_bitsandbytes, require_torch, require_torch_multi_gpu
 
+from ..matrices import costly_matrix
 from ..placement_utils import ALL_OUTPUTS, assert_same_output, blurred, generate, on, placed, placement_map, reloaded
 from .references import MODELS, PADDINGS, recorded_logits, reference_inputs, reference_model
 
@@ -43,7 +44,7 @@ class PlacedTest(unittest.TestCase):
     def test_logits(self, name, placement):
         assert_recorded_logits(placed(reference_model(name), placement), name, "padded")
 
-    @parameterized.expand(product(FAMILIES, ["split", "offloaded"]))
+    @parameterized.expand(costly_matrix(FAMILIES, ["split", "offloaded"]))
     def test_half_precision(self, name, placement):
         """The router casts its own weights to float32, wherever they lie."""
         model = reference_model(name)
@@ -59,7 +60,7 @@ class PlacedTest(unittest.TestCase):
         quantized = reloaded(model, device_map=placement_map(model, "split"), quantization_config=config)
         assert_recorded_logits(quantized, name, "padded", tolerance=0.05)
 
-    @parameterized.expand(product(FAMILIES, ["draft", "replay", "both"]))
+    @parameterized.expand(costly_matrix(FAMILIES, ["draft", "replay", "both"]))
     def test_fast_paths(self, name, fast_path):
         model = reference_model(name)
         expected = generate(placed(model, "cuda:0"), on("cuda:0", prompts()), **OPTIONS)

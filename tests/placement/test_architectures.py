@@ -25,29 +25,32 @@ SAMPLE = {
     "an image in the text's cache": ["image-text/mllama", "image-text/git"],
     "positions that are taken and dropped": ["image-text/ovis2_5"],
 }
-TURNS = 11  # so each cell comes up for two models
 WITHOUT_DRAFT = {"image-text/blip", "image-text/molmo3", "causal/prophetnet", "causal/xlm"}
 
 WITHOUT_REPLAY = {"causal/gpt_neo", "causal/jetmoe", "causal/dbrx", "causal/prophetnet", "causal/xlm"}
 WITHOUT_REPLAY |= {"image-text/molmo3", "image-text/mllama", "image-text/git", "seq2seq/encoder-decoder"}
 NAMES = [name for names in SAMPLE.values() for name in names]
+FIRSTS = [names[0] for names in SAMPLE.values()]
 
 
 def left_out_in_pairs(name):
     """A model generates under every placement, and has every check under the allowed cuts. The rest take turns."""
     cells = [(placement, check) for placement in PLACEMENTS for check in CHECKS]
     others = [(placement, check) for placement, check in cells if placement != "cuts" and check != "generate"]
-    turn = NAMES.index(name) % TURNS
-    return set(others) - set(others[turn::TURNS])
+    return set(others) - set(others[FIRSTS.index(name) :: len(FIRSTS)])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in FIRSTS else pytest.mark.long) for name in NAMES]
+)
 def test_sample(name):
     if torch.cuda.device_count() < GPUS:
         pytest.skip(f"needs {GPUS} GPUs")
     (entry,) = (entry for entry in entries() if entry.name == name)
 
-    result = compare(entry, list(PLACEMENTS), list(CHECKS), left_out_in_pairs(name) if IS_PAIRWISE else ())
+    result = compare(
+        entry, list(PLACEMENTS), list(CHECKS), left_out_in_pairs(name) if IS_PAIRWISE and name in FIRSTS else ()
+    )
 
     assert result.unbuilt is None
     assert result.expert_fault is None

@@ -22,6 +22,8 @@ from torch.overrides import TorchFunctionMode
         "torch:Tensor._base",
         "torch:Tensor._version",
         "torch:_C._nn._parse_to",
+        "torch._ops:OpOverload._schema",
+        "torch._ops:OpOverloadPacket.overloads",
         "torch:_fused_sdp_choice",
         "torch.cuda._utils:_get_gpu_runtime_library",
         "torch.utils._python_dispatch:_disable_current_modes",

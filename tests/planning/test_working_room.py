@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import simulated_gpus
 from transformers import BitsAndBytesConfig, plan_placement
 
+from ..matrices import costly_matrix
 from ..placement_utils import ARCHITECTURES, DECODER, IMAGE_TOKEN, VISION, build, scratch_folder
 from .test_planner import GIB, config_only, need, saved
 
@@ -69,9 +70,9 @@ def planned_over_peak(kind, rows=1, dtype="float32", device_map=0, quantization_
     return (10**12 - plan.free()[0]) / (torch.cuda.max_memory_allocated(0) - before)
 
 
-@pytest.mark.parametrize("kind", SIZES)
-@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (3, "bfloat16")])
-def test_each_kind_of_model(kind, rows, dtype):
+@pytest.mark.parametrize("kind,batch", costly_matrix(SIZES, [(1, "float32"), (3, "bfloat16")]))
+def test_each_kind_of_model(kind, batch):
+    rows, dtype = batch
     assert 1 <= planned_over_peak(kind, rows, dtype) <= 1.3
 
 

@@ -13,6 +13,7 @@ from simulated_gpus.runtime import unwatched
 from transformers import plan_placement
 from transformers.planning import planner
 
+from ..matrices import costly_matrix
 from ..placement_utils import assert_same_tokens, generate, on, tiny_inputs, tiny_model
 from ..planning.test_planner import KINDS, need, saved
 
@@ -38,8 +39,7 @@ def run_within(memory, model, folder, device_map, inputs, **options):
         return generate(loaded, on(loaded.device, inputs), eos_token_id=None, **options).cpu()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize("kind,offloads", costly_matrix(KINDS, [True, False]))
 def test_no_device_passes_the_least_budget_that_gets_a_plan(kind, offloads):
     model = tiny_model(kind)
     folder, workload = saved(model), {"batch_size": 2, "max_length": 36, "num_beams": 2}

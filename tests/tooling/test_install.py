@@ -9,7 +9,7 @@ from patchset import package, upstream
 from transformers.testing_utils import slow
 
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.long]
 
 PROBE = """
 import importlib.metadata, json, transformers

@@ -20,3 +20,10 @@ def test_only_make_test_leaves_cases_out(monkeypatch):
     assert matrices.matrix(*axes) == list(product(*axes))
     monkeypatch.setattr(matrices, "IS_PAIRWISE", True)
     assert len(matrices.matrix(*axes)) < 14
+
+
+def test_a_costly_matrix_keeps_each_value(monkeypatch):
+    monkeypatch.setattr(matrices, "IS_PAIRWISE", True)
+    assert matrices.costly_matrix("abc", "de") == [("a", "d"), ("b", "e"), ("c", "d")]
+    monkeypatch.setattr(matrices, "IS_PAIRWISE", False)
+    assert matrices.costly_matrix("abc", "de") == list(product("abc", "de"))

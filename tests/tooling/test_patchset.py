@@ -5,7 +5,7 @@ import pytest
 from patchset import series, upstream
 
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.long]
 
 
 def build_error(checkout):

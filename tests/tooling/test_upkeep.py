@@ -20,7 +20,7 @@ from patchset import (
 from transformers.placement.device_maps import ACCELERATE
 
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.long]
 
 PATCH = "reorder-each-linear-attention-state-on-its-own-device"
 CHANGED_LINE = "self.conv_states[i].index_select(0, beam_idx.to(self.device))"

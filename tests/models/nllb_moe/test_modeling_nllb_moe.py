@@ -1,6 +1,7 @@
 import functools
 import unittest
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -107,6 +108,7 @@ class NllbMoeDeviceMapTest(unittest.TestCase):
         torch.testing.assert_close(actual, expected)
 
     @slow
+    @pytest.mark.long
     def test_all_128_experts(self):
         split = load(self.users_map("experts_split"), num_experts=128)
         self.assert_generates_like(split, checkpoint(128)[0].to("cuda:0"))

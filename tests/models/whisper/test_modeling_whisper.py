@@ -91,6 +91,7 @@ class WhisperPlacementTest(unittest.TestCase):
 @pytest.mark.cpu_only
 class WhisperDraftIntegrationTest(unittest.TestCase):
     @slow
+    @pytest.mark.long
     def test_base_with_tiny_drafting_and_timestamps(self):
         # Spoken by eSpeak NG.
         with wave.open(str(Path(__file__).parents[2] / "fixtures" / "synthetic_speech.wav")) as file:
