@@ -1,6 +1,8 @@
 """Every public method of a placed model takes inputs from any device, and gives the result of one device."""
 
+import asyncio
 import copy
+import dataclasses
 import inspect
 import pickle
 import subprocess
@@ -27,6 +29,11 @@ MAPS = {
     "disk": {"encoder": "disk", "decoder": 1},
 }
 FEATURES = torch.tensor([[1.0, -2.0], [0.5, 3.0]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    parts: list
 
 
 class Scoring:
@@ -56,6 +63,30 @@ class Autoencoder(Scoring, transformers.PreTrainedModel):
             features = features + self.decoder(self.encoder(features))
             yield features
 
+    def stream_projections(self, features):
+        yield features @ self.decoder.weight.float() @ self.encoder.weight.float()
+
+    async def answer(self, features):
+        await asyncio.sleep(0)
+        return self.decoder(self.encoder(features)) + features
+
+    async def answers(self, features):
+        try:
+            while True:
+                await asyncio.sleep(0)
+                features = yield self.decoder(self.encoder(features)) + features
+        finally:
+            self.is_closed = True
+
+    def codes(self, features):
+        return [Codes([self.decoder(self.encoder(features))])]
+
+    def fetch(self, features):
+        return features.to(self.device)
+
+    def skeleton(self):
+        return torch.empty(2, device=torch.device("meta"))
+
     def for_numpy(self, features):
         return self.score(features).cpu(), self.encoder.bias
 
@@ -78,7 +109,19 @@ def autoencoder(device_map=None):
     return model if device_map is None else model.set_device_map(device_map, offload_folder=scratch_folder())
 
 
+async def two_answers(model, features):
+    answers = model.answers(features)
+    second = await answers.asend(await anext(answers))
+    await answers.aclose()
+    assert model.is_closed
+    return second
+
+
 USES = {
+    "weights read in a generator": lambda model, features: next(model.stream_projections(features)),
+    "a coroutine": lambda model, features: asyncio.run(model.answer(features)),
+    "an asynchronous generator": lambda model, features: asyncio.run(two_answers(model, features)),
+    "a dataclass": lambda model, features: model.codes(features)[0].parts[0],
     "a mixin's method": lambda model, features: model.score(features=features, scale=2.0),
     "weights read directly": lambda model, features: model.project({"features": features})["projected"],
     "a generator": lambda model, features: torch.stack(list(model.stream(features))),
@@ -123,6 +166,32 @@ def test_the_caller_of_a_generator_is_not_under_the_net():
     modes = _get_current_function_mode_stack()
     steps = [_get_current_function_mode_stack() for _ in autoencoder(MAPS["split"]).stream(FEATURES)]
     assert steps == [modes, modes]
+
+
+@needs_gpus
+def test_another_task_is_not_under_the_net_of_a_coroutine():
+    async def modes():
+        return _get_current_function_mode_stack()
+
+    async def both():
+        return await asyncio.gather(autoencoder(MAPS["split"]).answer(FEATURES), modes())
+
+    assert asyncio.run(both())[1] == _get_current_function_mode_stack()
+
+
+def test_a_method_keeps_its_kind():
+    model = autoencoder("cpu")
+    assert inspect.isgeneratorfunction(model.stream)
+    assert inspect.iscoroutinefunction(model.answer)
+    assert inspect.isasyncgenfunction(model.answers)
+
+
+@needs_gpus
+@pytest.mark.parametrize("placement", ["one GPU", "split", "offloaded"])
+def test_a_helper_that_needs_no_help_chooses_its_device(placement):
+    model = autoencoder(MAPS[placement])
+    assert model.fetch(FEATURES).device == model.encoder.weight.device
+    assert model.skeleton().is_meta
 
 
 @needs_gpus
@@ -183,6 +252,29 @@ class Prompted(transformers.LlamaForCausalLM):
         inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
         ids = inputs.pop("input_ids")
         return inputs | {"inputs_embeds": self.model.embed_tokens(ids) * (ids > 9)[..., None] + self.lm_head.weight[0]}
+
+
+class Scorer(transformers.LlamaForCausalLM):
+    def rescore(self, ids, scores):
+        return self.lm_head(self.model(ids).last_hidden_state)[:, -1] - scores
+
+
+@needs_gpus
+@pytest.mark.parametrize("is_the_processor", [False, True])
+def test_a_method_that_a_logits_processor_calls(is_the_processor):
+    model = tiny_model("llama")
+    scorer, devices = Scorer(model.config).eval(), set()
+
+    def note(_, scores):
+        devices.add(scores.device.type)
+        return scores
+
+    def tokens(scorer):
+        processor = scorer.rescore if is_the_processor else lambda ids, scores: scores + scorer.rescore(ids, scores)
+        return model.generate(**tiny_inputs(model), max_new_tokens=3, logits_processor=[processor, note]).tolist()
+
+    assert tokens(placed(scorer, "split")) == tokens(scorer)
+    assert devices == {"cpu"}
 
 
 @needs_gpus

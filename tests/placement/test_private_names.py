@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
         "torch:Tensor._base",
         "torch:Tensor._version",
         "torch:_C._nn._parse_to",
-        "torch._ops:OpOverload._schema",
+        "torch:ops.aten.add_.Tensor._schema",
         "torch._ops:OpOverloadPacket.overloads",
         "torch:_fused_sdp_choice",
         "torch.cuda._utils:_get_gpu_runtime_library",

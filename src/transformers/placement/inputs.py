@@ -44,17 +44,11 @@ def _has_a_map(model: object) -> bool:
     return isinstance(model, nn.Module) and (MARK in model.__dict__ or safety_net.SPREAD in model.__dict__)
 
 
-def _handler_for(owner: type, name: str) -> Handler:
+def _handler_for(owner: type, name: str) -> Handler | None:
     if name == "forward":
         return _call_forward
-    is_upstream_loop = name == "generate" and owner.__module__ == "transformers.generation.utils"
-    return _call_generation_loop if is_upstream_loop else _call_method
-
-
-def _call_generation_loop(generate: Method, /, *args: Any, **kwargs: Any) -> Any:
-    """It keeps the device rule by itself, and needs no net."""
-    with methods.generation_loop():
-        return generate(*args, **kwargs)
+    # The loop keeps the device rule by itself, and needs no net.
+    return None if (owner.__module__, name) == methods.GENERATION_LOOP else _call_method
 
 
 def _call_method(method: Method, /, *args: Any, **kwargs: Any) -> Any:

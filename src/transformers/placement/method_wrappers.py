@@ -7,6 +7,7 @@ was ever given a map stays as it was written.
 
 import functools
 import inspect
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +22,23 @@ COMPUTING_BASE_METHODS = frozenset(["forward", "generate", "compute_transition_s
 # In custom code this step often embeds the prompt, and merges an image into it.
 COMPUTING_IF_CUSTOM = frozenset(["prepare_inputs_for_generation"])
 SOURCE_NAME = "<method of a placed model>"
+# Python has no `yield from` for an asynchronous generator.
+ASYNC_DELEGATION = """
+_items = {call}
+_step = _items.asend(None)
+while True:
+    try:
+        _item = await _step
+    except StopAsyncIteration:
+        return
+    try:
+        _step = _items.asend((yield _item))
+    except BaseException as _error:
+        _step = _items.athrow(_error)
+"""
 
 
-def wrap_computing_methods(model_class: type, handler_for: Callable[[type, str], Handler]) -> None:
+def wrap_computing_methods(model_class: type, handler_for: Callable[[type, str], Handler | None]) -> None:
     """Each method is wrapped once, in the class that defines it, so that inheritance works as before."""
     base_names = {name for base in model_class.__mro__ if base.__name__ in BASE_CLASSES for name in dir(base)}
     for owner in model_class.__mro__:
@@ -35,13 +50,24 @@ def wrap_computing_methods(model_class: type, handler_for: Callable[[type, str],
             skipped -= COMPUTING_IF_CUSTOM
         for name, method in list(vars(owner).items()):
             if inspect.isfunction(method) and not name.startswith("_") and name not in skipped:
-                if not _is_wrapper(method):
-                    setattr(owner, name, _wrapped(method, handler_for(owner, name)))
+                if not _is_wrapper(method) and (handler := handler_for(owner, name)) is not None:
+                    setattr(owner, name, _wrapped(method, handler))
 
 
 def _is_wrapper(method: Method) -> bool:
     """By its code, since a decorator on top of it copies its attributes."""
     return method.__code__.co_filename == SOURCE_NAME
+
+
+def _same_kind_as(method: Method) -> tuple[str, str]:
+    """The keyword and the body of a wrapper. Servers ask `inspect` whether to iterate over a method, or await it."""
+    if inspect.isasyncgenfunction(method):
+        return "async def", ASYNC_DELEGATION
+    if inspect.iscoroutinefunction(method):
+        return "async def", "return await {call}"
+    if inspect.isgeneratorfunction(method):
+        return "def", "return (yield from {call})"
+    return "def", "return {call}"
 
 
 def _wrapped(method: Method, handler: Handler) -> Method:
@@ -52,10 +78,12 @@ def _wrapped(method: Method, handler: Handler) -> Method:
     parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
     bare = [each.replace(default=each.empty, annotation=each.empty) for each in parameters]
     arguments = [f"{each}={each}" if each.kind is each.KEYWORD_ONLY else str(each) for each in bare]
+    keyword, body = _same_kind_as(method)
+    body = body.format(call=f"_handler(_method, {', '.join(arguments)})")
     source = (
         "def bind(_handler, _method):\n"
-        f"    def wrapper{inspect.Signature(bare)}:\n"
-        f"        return _handler(_method, {', '.join(arguments)})\n"
+        f"    {keyword} wrapper{inspect.Signature(bare)}:\n"
+        f"{textwrap.indent(body, ' ' * 8)}\n"
         "    return wrapper\n"
     )
     namespace: dict[str, Any] = {}

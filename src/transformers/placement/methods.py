@@ -5,11 +5,12 @@ Such a method calls the model's parts and computes with their results, so it run
 not moved beforehand: the net changes only an operation that would fail, and a sample draws where the caller expects.
 """
 
-import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+import copy
+import dataclasses
+import inspect
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -18,30 +19,20 @@ from torch import Tensor, nn
 from ..utils import ModelOutput
 from . import safety_net
 from .hooks import execution_device
+from .method_wrappers import SOURCE_NAME
 from .nested_tensors import devices_in, moved, with_items
 from .operands import AlignOperands
+from .resumable import finished
 
 
 # What `generate()` returns on the loop device. Attentions, hidden states and the cache stay with the model.
 LOOP_RESULTS = ("sequences", "sequences_scores", "scores", "logits", "beam_indices")
-
-
-class _ThreadState(threading.local):
-    # The loop passes a method's result on to the model, so to return it to the inputs would be a wasted copy.
-    is_in_generation_loop = False
-
-
-_thread = _ThreadState()
-
-
-@contextmanager
-def generation_loop() -> Iterator[None]:
-    was_in_loop = _thread.is_in_generation_loop
-    _thread.is_in_generation_loop = True
-    try:
-        yield
-    finally:
-        _thread.is_in_generation_loop = was_in_loop
+GENERATION_LOOP = ("transformers.generation.utils", "generate")
+# The packages through which the loop reaches a model, and the modules through which it reaches the user's code.
+LOOP_PACKAGES = frozenset(["transformers", "torch", "accelerate", "peft"])
+CALLERS_OF_USER_CODE = frozenset(
+    ["transformers.generation.logits_process", "transformers.generation.stopping_criteria"]
+)
 
 
 def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -67,19 +58,39 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
 
     net = AlignOperands(model)
 
-    def run(step: Callable[[], Any]) -> Any:
-        with net:
-            result = step()
+    def finish(result: Any) -> Any:
         if spread is not None and net.was_needed:
             spread.methods_that_needed_the_net.add(method.__name__)
-        # On one device, the method may have fetched its inputs by itself, as it does for a model with no map.
-        stays = spread is None and (weight.device in sources or not net.was_needed)
-        if stays or not sources or _thread.is_in_generation_loop:
+        # A method that needed no help has chosen the place of its result, as it does for a model with no map.
+        if spread is None:
+            stays = weight.device in sources or not net.was_needed
+        else:
+            stays = not (net.was_needed or net.has_used_the_map)
+        if stays or not sources or _is_called_by_the_loop():
             return result
         return _returned(result, sources[0], computes_on_cpu=execution_device(model).type == "cpu")
 
-    result = run(partial(method, model, *args, **kwargs))
-    return _each_step(run, result) if isinstance(result, GeneratorType) else result
+    with net:
+        result = method(model, *args, **kwargs)
+    return finished(result, net, finish)
+
+
+def _is_called_by_the_loop() -> bool:
+    """
+    Whether `generate()` is the caller, with none of the user's code in between.
+
+    The loop passes a method's result on to the model, so to return it to the inputs would be a wasted copy.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_filename != SOURCE_NAME:
+            module = frame.f_globals.get("__name__", "")
+            if (module, frame.f_code.co_name) == GENERATION_LOOP:
+                return True
+            if module in CALLERS_OF_USER_CODE or module.partition(".")[0] not in LOOP_PACKAGES:
+                return False
+        frame = frame.f_back
+    return False
 
 
 def input_devices(args: tuple, kwargs: dict[str, Any]) -> list[torch.device]:
@@ -97,35 +108,36 @@ def with_loop_results_on(device: torch.device, output: Any) -> Any:
 
 def _returned(result: Any, device: torch.device, computes_on_cpu: bool) -> Any:
     """A weight stays where it is, and so does a tensor that the method has brought from a GPU to the CPU."""
-    if all(source == device for source in devices_in([result])):
-        return result
     if isinstance(result, Mapping) and "sequences" in result:
-        return with_loop_results_on(device, result)
+        is_there = all(source == device for source in devices_in([result]))
+        return result if is_there else with_loop_results_on(device, result)
 
     send = partial(_returned, device=device, computes_on_cpu=computes_on_cpu)
     if isinstance(result, Tensor):
-        stays = isinstance(result, nn.Parameter) or result.is_meta or (result.is_cpu and not computes_on_cpu)
+        stays = isinstance(result, nn.Parameter) or result.is_meta
+        stays |= result.is_cpu and (result.ndim == 0 or not computes_on_cpu)
         return result if stays else result.to(device)
     if isinstance(result, ModelOutput):
         # In place: a new one would order its fields anew, and so answer `output[1]` with another.
         for name, value in list(result.items()):
             result[name] = send(value)
         return result
-    return with_items(result, send)
+    if dataclasses.is_dataclass(result) and not isinstance(result, type):
+        return _with_fields(result, send)
+    if isinstance(result, (dict, UserDict, list, tuple)):
+        items = list(result.values() if isinstance(result, Mapping) else result)
+        sent = {id(item): send(item) for item in items}
+        if any(sent[id(item)] is not item for item in items):
+            return with_items(result, lambda item: sent[id(item)])
+    return result
 
 
-def _each_step(run: Callable[[Callable[[], Any]], Any], generator: Generator) -> Generator:
-    """A method that yields computes between its yields. The caller's code in between does not run under the net."""
-    step = partial(generator.send, None)
-    while True:
-        try:
-            item = run(step)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            step = partial(generator.send, (yield item))
-        except GeneratorExit:
-            run(generator.close)
-            raise
-        except BaseException as error:
-            step = partial(generator.throw, error)
+def _with_fields(record: Any, change: Callable[[Any], Any]) -> Any:
+    """`record` itself if no field changes, or else a copy: the model may have kept it."""
+    fields = {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+    changed = {name: new for name, value in fields.items() if (new := change(value)) is not value}
+    if changed:
+        record = copy.copy(record)
+    for name, value in changed.items():
+        object.__setattr__(record, name, value)  # it may be frozen
+    return record

@@ -22,6 +22,17 @@ def devices_in(values: Iterable[Any]) -> list[torch.device]:
     return found
 
 
+def tensors_in(operands: Iterable[Any]) -> list[Tensor]:
+    """For the operands of a torch call, which are nested only in plain lists and tuples."""
+    found = []
+    for value in operands:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += tensors_in(value)
+    return found
+
+
 def moved(value: Any, device: torch.device) -> Any:
     """`value` itself, unless a tensor in it has to move."""
     if all(source == device for source in devices_in([value])):

@@ -1,6 +1,6 @@
 """A torch function mode that brings the operands of each call to one device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
+from .destinations import destinations_of
 from .hooks import offload_device
+from .nested_tensors import tensors_in
+from .offload.stand_ins import reads_a_stand_in
 
 
 # These take tensors from several devices on purpose: as data to copy, or for a shape, a size or a type.
@@ -18,14 +21,16 @@ MIXES_DEVICES = frozenset(
     view reshape expand repeat narrow split split_with_sizes tensor_split topk pad roll unflatten
     tensor as_tensor arange linspace full zeros ones empty randint full_like new_tensor new_full new_zeros new_ones
     new_empty ctc_loss _pack_padded_sequence backward grad _has_compatible_shallow_copy_type
+    _foreach_copy_ module_load
     """.split()
 )
 INDEXING = frozenset(["__getitem__", "__setitem__", "index_put", "index_put_"])
-AUGMENTED_ASSIGNMENTS = frozenset(
-    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-)
+# They may take a factor for each index, in one tensor that must be on the CPU.
+TAKE_CPU_FACTORS = frozenset(["_foreach_addcdiv", "_foreach_addcdiv_", "_foreach_addcmul", "_foreach_addcmul_"])
 # A cache grows by these, and it comes first.
 CONCATENATIONS = frozenset(["cat", "concat", "concatenate"])
+# What `torch.device("meta")` gives under the net, to tell it from the device of an offloaded weight.
+META_ON_PURPOSE = torch.device("meta")
 
 
 class AlignOperands(TorchFunctionMode):
@@ -33,42 +38,79 @@ class AlignOperands(TorchFunctionMode):
         """`module` has offloaded weights, whose device reads as `meta` outside a forward."""
         super().__init__()
         self.module, self.was_needed = module, False
+        # Whether a part with a hook, or an offloaded weight, has computed for the code under this net.
+        self.has_used_the_map = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[0]  # an overload is named as in `add_.Tensor`
         # Checkpoints and custom functions run the caller's code again in the backward pass.
         if name == "backward" and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if self.module is not None:
             args, kwargs = self._without_meta(args, kwargs)
+            self.has_used_the_map = self.has_used_the_map or reads_a_stand_in(func, name, args)
+        if func is torch.device:
+            device = func(*args, **kwargs)
+            return META_ON_PURPOSE if device == META_ON_PURPOSE else device
         if name in MIXES_DEVICES:
             return func(*args, **kwargs)
-        tensors = _tensors_in((*args, *kwargs.values()))
-        if len(tensors) < 2 or len({tensor.device for tensor in tensors}) == 1:
+        tensors = tensors_in((*args, *kwargs.values()))
+        if len(tensors) < 2 or len({tensor.device for tensor in tensors}) == 1 or _is_collective(func):
             return func(*args, **kwargs)
 
-        device = _anchor(name, tensors, kwargs.get("out")).device
-        cpu_indices = _tensors_in(args[1:2]) if name in INDEXING else []
+        call = self._call_for_each_index if name.startswith("_foreach_") else self._call_on_one_device
+        return call(func, name, args, kwargs)
+
+    def _call_on_one_device(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        destinations = destinations_of(func, name, args, kwargs)
+        if len({tensor.device for tensor in destinations}) > 1:
+            return func(*args, **kwargs)
+        device = (destinations[0] if destinations else _anchor(name, tensors_in((*args, *kwargs.values())))).device
+        stay = tensors_in(args[1:2]) if name in INDEXING else []
+        if name in TAKE_CPU_FACTORS:
+            stay = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
 
         def align(tensor: Tensor) -> Tensor:
             if tensor.device == device or "meta" in (device.type, tensor.device.type):
                 return tensor
-            if tensor.is_cpu and (tensor.dim() == 0 or any(tensor is index for index in cpu_indices)):
+            if tensor.is_cpu and (tensor.dim() == 0 or any(tensor is each for each in stay)):
                 return tensor
             self.was_needed = True
             return tensor.to(device)
 
         return func(*_map_tensors(align, args), **{key: _map_tensors(align, value) for key, value in kwargs.items()})
 
+    def _call_for_each_index(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A `_foreach_` function is one operation for each index of its lists, and each may have its own device."""
+        lists = [value for value in (*args, *kwargs.values()) if type(value) in (list, tuple)]
+        if len({len(each) for each in lists}) != 1:
+            return func(*args, **kwargs)  # torch says what is wrong
+
+        def at(index: int, value: Any) -> Any:
+            has_items = type(value) in (list, tuple) or (name in TAKE_CPU_FACTORS and isinstance(value, Tensor))
+            return value[index : index + 1] if has_items else value
+
+        shared = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and not value.is_cpu]
+        if all(len({tensor.device for tensor in tensors_in([items, shared])}) == 1 for items in zip(*lists)):
+            return func(*args, **kwargs)
+        results = []
+        for index in range(len(lists[0])):
+            own_args = tuple(at(index, value) for value in args)
+            own_kwargs = {key: at(index, value) for key, value in kwargs.items()}
+            results.append(self._call_on_one_device(func, name, own_args, own_kwargs))
+        if results[0] is None:
+            return None
+        return type(results[0])(tensor for result in results for tensor in result)
+
     def _without_meta(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """Mends `x.to(weight.device)` and `device=weight.device`."""
 
         def mend(value: Any) -> Any:
-            if type(value) is torch.device and value.type == "meta":
+            if type(value) is torch.device and value.type == "meta" and value is not META_ON_PURPOSE:
                 self.was_needed = True
                 return offload_device(self.module)
             return value
@@ -83,13 +125,16 @@ eval_frame.set_code_exec_strategy(
 )
 
 
-def _anchor(name: str, tensors: list[Tensor], out: Any) -> Tensor:
-    """The operand that stays where it is."""
-    if out is not None:
-        return _tensors_in([out])[0]
-    if name in INDEXING or name in AUGMENTED_ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+def _is_collective(func: Any) -> bool:
+    """It fills buffers, and its name does not say which."""
+    return (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+
+
+def _anchor(name: str, tensors: list[Tensor]) -> Tensor:
+    """The operand that stays where it is, in a call that writes to none."""
+    if name in INDEXING:
         return tensors[0]
-    on_accelerators = [tensor for tensor in tensors if not tensor.is_cpu]
+    on_accelerators = [tensor for tensor in tensors if not tensor.is_cpu] or tensors
     if name in CONCATENATIONS:
         return on_accelerators[0]
     # A weight, else the largest, which is also the cache in attention. In a tie the later one is usually the output
@@ -99,16 +144,6 @@ def _anchor(name: str, tensors: list[Tensor], out: Any) -> Tensor:
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-
-
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += _tensors_in(value)
-    return found
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

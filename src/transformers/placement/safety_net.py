@@ -51,7 +51,7 @@ class _Suspended(_Scope):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        with without_alignment():
+        with _in_a_placed_part():
             return self.__wrapped__(*args, **kwargs)
 
 
@@ -81,7 +81,7 @@ class _Aligned(_Scope):
         return (torch.compiler.disable(self._run) if self.needed else self.__wrapped__)(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with without_alignment():
+        with _in_a_placed_part():
             cover_checkpoint(self.module)
             with AlignOperands(self.offloaded) as mode:
                 result = self.__wrapped__(*args, **kwargs)
@@ -148,6 +148,13 @@ def note_needed() -> None:
 
 def without_alignment() -> AbstractContextManager:
     return _pop_mode_temporarily() if is_active() else nullcontext()
+
+
+def _in_a_placed_part() -> AbstractContextManager:
+    """Suspends the caller's net, and tells it that the map decides where the result lies."""
+    if is_active():
+        _get_current_function_mode().has_used_the_map = True
+    return without_alignment()
 
 
 def has_net(model: nn.Module) -> bool:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..destinations import destinations_of
+from ..nested_tensors import tensors_in
 from . import stores
 
 
@@ -28,7 +30,7 @@ VALUE_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
 # Code that looks after a model (casts it, copies it, lists its state) expects these to stay on `meta`.
 HOUSEKEEPING = frozenset("detach clone to type float double half bfloat16 empty_like zeros_like".split())
 _MODULE_CALL = nn.Module._call_impl.__code__
-_USERS = (f"{__package__}.edits", "transformers.placement.methods")
+_USERS = (f"{__package__}.edits", "transformers.placement.methods", "transformers.placement.resumable")
 _USING_FUNCTIONS = ("_call_forward", "call_event")
 # They look after a model, also when one of its own methods calls them.
 _CARETAKERS = ("save_pretrained", "set_device_map", "_apply")
@@ -86,12 +88,33 @@ class StandIn(nn.Parameter):
                 return func(*args, **kwargs)
             if name == "embedding" and isinstance(args[1], StandIn) and kwargs.get("max_norm") is None:
                 return _rows(args[1], first)
-            loaded_args, loaded_kwargs = tree_map_only(StandIn, loaded, (args, kwargs))
-            result = func(*loaded_args, **loaded_kwargs)
-            if isinstance(first, StandIn) and _is_in_place(name):
-                store(first, loaded_args[0])
-                return None if result is None else first
-            return result
+            return _call_with_values(func, name.partition(".")[0], args, kwargs)
+
+
+def _call_with_values(func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Loads each stand-in among the operands, and stores those that the call writes to."""
+    values: dict[int, Tensor] = {}
+
+    def load(weight: StandIn) -> Tensor:
+        if id(weight) not in values:
+            values[id(weight)] = loaded(weight)
+        return values[id(weight)]
+
+    loaded_args, loaded_kwargs = tree_map_only(StandIn, load, (args, kwargs))
+    result = func(*loaded_args, **loaded_kwargs)
+    for weight in destinations_of(func, name, args, kwargs):
+        if isinstance(weight, StandIn):
+            store(weight, values[id(weight)])
+            if result is values[id(weight)]:
+                result = weight
+    return args[0] if name.startswith("_foreach_") and result is loaded_args[0] else result
+
+
+def reads_a_stand_in(func: Any, name: str, args: tuple) -> bool:
+    """Whether a torch call uses the values of an offloaded weight, and does not just ask about it."""
+    if name in METADATA or name.startswith("is_") or not any(isinstance(each, StandIn) for each in tensors_in(args)):
+        return False
+    return name != "__get__" or getattr(func.__self__, "__name__", "") in VALUE_ATTRIBUTES
 
 
 def stand_in_for(weight: Tensor, source: Source) -> None:
@@ -183,8 +206,3 @@ def _rows(table: StandIn, ids: Tensor) -> Tensor:
     wanted, places = ids.cpu().unique(return_inverse=True)
     rows = nn.functional.embedding(wanted, values).to(device, table.dtype)
     return rows.view(*ids.shape, -1) if ids.numel() == 1 else rows[places.to(device)]
-
-
-def _is_in_place(name: str) -> bool:
-    is_augmented = name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
-    return is_augmented or (name.endswith("_") and not name.endswith("__"))
