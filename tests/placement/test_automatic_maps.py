@@ -7,6 +7,7 @@ import torch
 from accelerate import dispatch_model
 from parameterized import parameterized
 
+from transformers.placement.offload.disk import is_on_disk
 from transformers.testing_utils import require_torch_multi_gpu
 
 from ..placement_utils import assert_same_tokens, build, generate, reloaded, scratch_folder, tiny_inputs, tiny_model
@@ -70,10 +71,8 @@ class TrueMapTest(unittest.TestCase):
             while entry and entry not in model.hf_device_map:
                 entry = entry.rpartition(".")[0]
             place = model.hf_device_map[entry]
-            if weight.is_meta:
-                self.assertIn(place, ("cpu", "disk"), name)
-            else:
-                self.assertEqual(weight.device, torch.device(place), name)
+            self.assertEqual(weight.device, torch.device("cpu" if place == "disk" else place), name)
+            self.assertEqual(is_on_disk(weight), place == "disk", name)
 
     def loaded_and_moved(self, model, device_map):
         moved = copy.deepcopy(model).set_device_map(device_map, offload_folder=scratch_folder())

@@ -38,7 +38,7 @@ class WrittenMapTest(MapTestCase):
         device_map = {"": 0, "model.layers.1": device}
         loaded = self.assert_works(tiny_model("llama", num_hidden_layers=11), device_map=device_map)
         places = [str(layer.mlp.up_proj.weight.device) for layer in loaded.model.layers]
-        self.assertEqual(places, ["cuda:0", "cuda:1" if device == 1 else "meta", *["cuda:0"] * 9])
+        self.assertEqual(places, ["cuda:0", "cuda:1" if device == 1 else "cpu", *["cuda:0"] * 9])
         self.assertEqual(loaded.hf_device_map, device_map)
 
     def test_the_default_may_be_any_gpu(self):
@@ -152,11 +152,11 @@ class PatternTest(unittest.TestCase):
     def test_an_exact_name_wins_in_any_order(self):
         entries = [("model.layers.2.mlp.experts", 1), ("model.layers.*.mlp.experts", "cpu"), ("", 0)]
         for device_map in (dict(entries), dict(reversed(entries))):
-            self.assertEqual(self.places(device_map), ["meta", "meta", "cuda:1", "meta"])
+            self.assertEqual(self.places(device_map), ["cpu", "cpu", "cuda:1", "cpu"])
 
     def test_a_pattern_names_the_outermost_matches(self):
         device_map = {"": 0, "model.layers.*": 1, "model.layers.0": 0, "*.[3].mlp.experts": "cpu"}
-        self.assertEqual(self.places(device_map), ["cuda:0", "cuda:1", "cuda:1", "meta"])
+        self.assertEqual(self.places(device_map), ["cuda:0", "cuda:1", "cuda:1", "cpu"])
 
     def test_two_that_disagree(self):
         self.places({"": 0, "*.experts": 1, "*.1.mlp.experts": "cuda:1"})
@@ -172,7 +172,7 @@ class PatternTest(unittest.TestCase):
 
     @parameterized.expand([("cpu:0",), (torch.device("cpu", 0),)])
     def test_the_cpu_with_an_index(self, cpu):
-        self.assertEqual(self.places({"": cpu, "model.layers.1": 0}), ["meta", "cuda:0", "meta", "meta"])
+        self.assertEqual(self.places({"": cpu, "model.layers.1": 0}), ["cpu", "cuda:0", "cpu", "cpu"])
 
 
 @require_torch_multi_gpu
@@ -184,7 +184,7 @@ class FilledGpusTest(unittest.TestCase):
         reference = tiny_model("llama", num_hidden_layers=8)
         memory = {gpu: int(share * reference.get_memory_footprint()) for gpu, share in enumerate(shares)}
         model = reloaded(reference, device_map=strategy, max_memory=memory)
-        self.assertFalse(any(weight.is_meta for weight in model.parameters()))
+        self.assertFalse(any(weight.is_cpu for weight in model.parameters()))
         for gpu, size in memory.items():
             self.assertLessEqual(sum(each.nbytes for each in model.parameters() if each.device.index == gpu), size)
         assert_same_tokens(*(generate(each, tiny_inputs(model), max_new_tokens=3) for each in (model, reference)))

@@ -84,7 +84,7 @@ def test_generate_copy_cast_and_save(architecture, way):
 
 
 def is_off_gpu(weight):
-    return weight.is_meta or pages.host_view(weight) is not None
+    return weight.is_cpu or pages.host_view(weight) is not None
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -255,10 +255,19 @@ def test_a_read_that_no_source_shows():
 
 def test_a_weight_without_values_is_named():
     model = offloaded(tiny_model("llama"), "cpu")
-    mlp = model.model.layers[1].mlp
-    mlp.up_proj = torch.nn.Linear(16, 32, device=mlp.up_proj.weight.device)
-    with pytest.raises(RuntimeError, match="model.layers.1.mlp.up_proj.weight"):
-        model(torch.tensor([[5]]))
+    model.model.layers[1].mlp.up_proj = torch.nn.Linear(16, 32, bias=False, device="meta")
+    with pytest.raises(ValueError, match="model.layers.1.mlp.up_proj.weight"):
+        model.set_device_map(0)
+
+
+def test_a_new_part_beside_an_offloaded_one():
+    reference = tiny_model("llama")
+    model = offloaded(reference, "cpu")
+    for each in (model, reference):
+        mlp = each.model.layers[1].mlp
+        torch.manual_seed(0)
+        mlp.up_proj = torch.nn.Linear(16, 32, device=mlp.up_proj.weight.device)
+    assert_same_logits(model, reference)
 
 
 def test_models_share_a_folder_and_take_their_files_with_them():
@@ -335,5 +344,5 @@ def test_pinning_falls_back_to_hooks():
         (1, 0),
         (0, 1),
     ]
-    assert model.lm_head.weight.is_meta and refuses.cudaHostUnregister.call_count >= 3
+    assert model.lm_head.weight.is_cpu and refuses.cudaHostUnregister.call_count >= 3
     assert_same_logits(model, reference)

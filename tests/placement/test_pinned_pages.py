@@ -39,7 +39,7 @@ def assert_hooks_take_over(reference, reason):
     with warnings_of("pinned") as warning:
         model = offloaded(reference, "pinned")
     assert warning.call_count == 1 and reason in warning.call_args[0][0]
-    assert model.lm_head.weight.is_meta
+    assert model.lm_head.weight.is_cpu
     assert_same_logits(model, reference)
 
 

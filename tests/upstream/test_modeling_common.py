@@ -55,8 +55,9 @@ class AutomaticDeviceMapTest(unittest.TestCase):
                     self.assertEqual(set(loaded.hf_device_map.values()), set(budget))
                 weights = dict(loaded.named_parameters(remove_duplicate=False))
                 for name, place in expand_device_map(loaded.hf_device_map, list(weights)).items():
-                    device = torch.device("meta" if place in ("cpu", "disk") else place)
-                    self.assertEqual(weights[name].device, device, f"{name} under {budget}")
+                    # An offloaded weight is on `meta` upstream, and on the CPU in the fork.
+                    devices = ["meta", "cpu"] if place in ("cpu", "disk") else [place]
+                    self.assertIn(weights[name].device, [*map(torch.device, devices)], f"{name} under {budget}")
                 with torch.no_grad():
                     output = loaded(**{name: value.to(0) for name, value in inputs.items()})[0]
                 torch.testing.assert_close(output.cpu(), expected, rtol=1e-4, atol=1e-4)

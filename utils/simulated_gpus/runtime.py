@@ -120,6 +120,13 @@ def install(count: int, memory: int = 16 * 2**30) -> None:
         "dtype": x.dtype,
     }
     torch.utils.checkpoint.checkpoint = lambda func, *args, **kwargs: checkpoint(_simulated(func), *args, **kwargs)
+    # So do the hooks that unpack a saved tensor or get a gradient.
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+    torch._C._autograd._push_saved_tensors_default_hooks = lambda pack, unpack: push_hooks(pack, _simulated(unpack))
+    register_hook = torch.Tensor.register_post_accumulate_grad_hook
+    torch.Tensor.register_post_accumulate_grad_hook = (  # type: ignore[method-assign]
+        lambda tensor, hook: register_hook(tensor, _simulated(hook))
+    )
 
 
 def unwatched() -> contextlib.AbstractContextManager:

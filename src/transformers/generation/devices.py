@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..placement.hooks import execution_device
 from ..placement.nested_tensors import moved
 
 
@@ -15,7 +16,8 @@ def move_inputs(module: Callable[..., Any], inputs: dict[str, Any]) -> dict[str,
     if weight is None:
         return inputs
     device = weight.device
-    if device.type == "meta":  # offloaded: its hooks move the inputs, and send the outputs back
+    # The hooks of an offloaded model move the inputs, and send the outputs back.
+    if device.type == "meta" or (device.type == "cpu" and execution_device(module) != device):
         return inputs
     return {name: moved(value, device) for name, value in inputs.items()}
 

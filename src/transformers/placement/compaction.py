@@ -26,7 +26,7 @@ MIN_BYTES_TO_WARN = 2**28
 
 
 def return_freed_memory(weights: list[Weight]) -> None:
-    """For the body of `relocating`, which brings the weights back after an error."""
+    """For the end of a move, which brings the weights back after an error."""
     for gpu in dict.fromkeys(weight.origin for weight in weights):
         if isinstance(gpu, torch.device) and gpu.type == "cuda":
             _return_memory_of(gpu, weights)

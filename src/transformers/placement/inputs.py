@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from . import methods, safety_net
+from . import methods, safety_net, scopes
 from .hooks import models_in
 from .method_wrappers import Handler, Method, wrap_computing_methods
 from .nested_tensors import devices_in, moved
@@ -63,11 +63,11 @@ def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: An
         return forward(model, *args, **kwargs)
     device = weight.device
     sources = devices_in([*args, *kwargs.values()])
-    is_under_net = not torch.compiler.is_compiling() and safety_net.is_active()
+    is_under_net = not torch.compiler.is_compiling() and scopes.is_active()
     if all(source == device for source in sources):
         if is_under_net and _is_known_to_need_its_inputs_moved(forward) and _is_wholly_on(model, device):
             # The net of a calling method has nothing to do in here, and would slow each operation.
-            with safety_net.without_alignment():
+            with scopes.without_alignment():
                 return forward(model, *args, **kwargs)
         return forward(model, *args, **kwargs)
     if not _is_wholly_on(model, device):
@@ -77,13 +77,13 @@ def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: An
         output = _call_forward(forward, model, *moved(args, device), **moved(kwargs, device))
     else:
         if model.training:
-            model.apply(safety_net.cover_checkpoint)
+            model.apply(scopes.cover_checkpoint)
         with AlignOperands() as net:
             output = forward(model, *args, **kwargs)
         if not net.was_needed:
             return output
     if is_under_net:
-        safety_net.note_needed()
+        scopes.note_needed()
     return output if device in sources else tree_map_only(Tensor, lambda each: each.to(sources[0]), output)
 
 

@@ -21,6 +21,10 @@ BASE_CLASSES = frozenset(["PreTrainedModel", "GenerationMixin"])
 COMPUTING_BASE_METHODS = frozenset(["forward", "generate", "compute_transition_scores", "heal_tokens"])
 # In custom code this step often embeds the prompt, and merges an image into it.
 COMPUTING_IF_CUSTOM = frozenset(["prepare_inputs_for_generation"])
+# It calls `get_image_features` and its kin.
+ENCODING_STEP = "_prepare_multimodal_encoder_kwargs_for_generation"
+# Their results go on to the model, so to return them to the inputs' device would be a wasted copy.
+LOOP_STEPS = COMPUTING_IF_CUSTOM | {ENCODING_STEP}
 SOURCE_NAME = "<method of a placed model>"
 # Python has no `yield from` for an asynchronous generator.
 ASYNC_DELEGATION = """
@@ -49,7 +53,8 @@ def wrap_computing_methods(model_class: type, handler_for: Callable[[type, str],
         if package != "transformers":
             skipped -= COMPUTING_IF_CUSTOM
         for name, method in list(vars(owner).items()):
-            if inspect.isfunction(method) and not name.startswith("_") and name not in skipped:
+            computes = name == ENCODING_STEP or not (name.startswith("_") or name in skipped)
+            if inspect.isfunction(method) and computes:
                 if not _is_wrapper(method) and (handler := handler_for(owner, name)) is not None:
                     setattr(owner, name, _wrapped(method, handler))
 

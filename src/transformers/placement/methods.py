@@ -7,7 +7,6 @@ not moved beforehand: the net changes only an operation that would fail, and a s
 
 import copy
 import dataclasses
-import inspect
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,22 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import ModelOutput
-from . import safety_net
+from . import safety_net, scopes
 from .hooks import execution_device
-from .method_wrappers import SOURCE_NAME
+from .method_wrappers import LOOP_STEPS
 from .nested_tensors import devices_in, moved, with_items
-from .operands import AlignOperands
 from .resumable import finished
 
 
 # What `generate()` returns on the loop device. Attentions, hidden states and the cache stay with the model.
 LOOP_RESULTS = ("sequences", "sequences_scores", "scores", "logits", "beam_indices")
 GENERATION_LOOP = ("transformers.generation.utils", "generate")
-# The packages through which the loop reaches a model, and the modules through which it reaches the user's code.
-LOOP_PACKAGES = frozenset(["transformers", "torch", "accelerate", "peft"])
-CALLERS_OF_USER_CODE = frozenset(
-    ["transformers.generation.logits_process", "transformers.generation.stopping_criteria"]
-)
 
 
 def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -45,7 +38,7 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
         return method(model, *args, **kwargs)
 
     weight = next(model.parameters(), None)
-    if weight is None or safety_net.is_active():
+    if weight is None or scopes.is_active():
         return method(model, *args, **kwargs)
     sources = input_devices(args, kwargs)
     is_on_one_device = spread is None or spread.is_on_one_device
@@ -54,9 +47,9 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
 
     safety_net.refit(model)
     if model.training:
-        model.apply(safety_net.cover_checkpoint)
+        model.apply(scopes.cover_checkpoint)
 
-    net = AlignOperands(model)
+    net = scopes.new_net(fetches=spread is not None and spread.has_offloaded_weights)
 
     def finish(result: Any) -> Any:
         if spread is not None and net.was_needed:
@@ -66,31 +59,13 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
             stays = weight.device in sources or not net.was_needed
         else:
             stays = not (net.was_needed or net.has_used_the_map)
-        if stays or not sources or _is_called_by_the_loop():
+        if stays or not sources or method.__name__ in LOOP_STEPS:
             return result
         return _returned(result, sources[0], computes_on_cpu=execution_device(model).type == "cpu")
 
     with net:
         result = method(model, *args, **kwargs)
     return finished(result, net, finish)
-
-
-def _is_called_by_the_loop() -> bool:
-    """
-    Whether `generate()` is the caller, with none of the user's code in between.
-
-    The loop passes a method's result on to the model, so to return it to the inputs would be a wasted copy.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_filename != SOURCE_NAME:
-            module = frame.f_globals.get("__name__", "")
-            if (module, frame.f_code.co_name) == GENERATION_LOOP:
-                return True
-            if module in CALLERS_OF_USER_CODE or module.partition(".")[0] not in LOOP_PACKAGES:
-                return False
-        frame = frame.f_back
-    return False
 
 
 def input_devices(args: tuple, kwargs: dict[str, Any]) -> list[torch.device]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .safety_net import _ClassMethod, _Scope
+from .scopes import ClassMethod, Scope
 
 
 # What accelerate, the safety net and users put on a module in place of its class's `forward`.
@@ -34,7 +34,7 @@ def private_view(model: nn.Module, part: nn.Module) -> tuple[Any, Any]:
 def has_exact_view(model: nn.Module, part: nn.Module) -> bool:
     """Whether `private_view` would do without nothing."""
     forwards = [(module, vars(module).get(name)) for _, module in _path(model, part) for name in FORWARDS]
-    return all(forward is None or _rebound(forward, module, module) for module, forward in forwards)
+    return all(forward is None or rebound(forward, module, module) for module, forward in forwards)
 
 
 def _path(model: nn.Module, part: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -48,19 +48,20 @@ def _shallow_copy(module: nn.Module) -> Any:
     view = copy.copy(module)
     vars(view).update(_modules=dict(module._modules), _buffers=dict(module._buffers))
     for name in vars(module).keys() & FORWARDS:
-        vars(view)[name] = _rebound(vars(module)[name], module, view) or MethodType(type(module).forward, view)
+        vars(view)[name] = rebound(vars(module)[name], module, view) or MethodType(type(module).forward, view)
     return view
 
 
-def _rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
+def rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
+    """The same forward for `view`, or None if it is tied to `module`."""
     if isinstance(forward, MethodType) and forward.__self__ is module:
         return MethodType(forward.__func__, view)
-    if isinstance(forward, _ClassMethod):
+    if isinstance(forward, ClassMethod):
         return MethodType(type(module).forward, view)
     if isinstance(forward, functools.partial) and forward.args[:1] == (module,):
-        rebound = functools.partial(forward.func, view, *forward.args[1:], **forward.keywords)
-        return functools.update_wrapper(rebound, forward)
-    if isinstance(forward, _Scope) and (inner := _rebound(forward.__wrapped__, module, view)):
+        of_view = functools.partial(forward.func, view, *forward.args[1:], **forward.keywords)
+        return functools.update_wrapper(of_view, forward)
+    if isinstance(forward, Scope) and (inner := rebound(forward.__wrapped__, module, view)):
         scope = object.__new__(type(forward))
         vars(scope).update({name: view if value is module else value for name, value in vars(forward).items()})
         scope.__wrapped__ = inner

@@ -9,9 +9,7 @@ from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from .destinations import destinations_of
-from .hooks import offload_device
 from .nested_tensors import tensors_in
-from .offload.stand_ins import reads_a_stand_in
 
 
 # These take tensors from several devices on purpose: as data to copy, or for a shape, a size or a type.
@@ -29,16 +27,13 @@ INDEXING = frozenset(["__getitem__", "__setitem__", "index_put", "index_put_"])
 TAKE_CPU_FACTORS = frozenset(["_foreach_addcdiv", "_foreach_addcdiv_", "_foreach_addcmul", "_foreach_addcmul_"])
 # A cache grows by these, and it comes first.
 CONCATENATIONS = frozenset(["cat", "concat", "concatenate"])
-# What `torch.device("meta")` gives under the net, to tell it from the device of an offloaded weight.
-META_ON_PURPOSE = torch.device("meta")
 
 
 class AlignOperands(TorchFunctionMode):
-    def __init__(self, module: nn.Module | None = None) -> None:
-        """`module` has offloaded weights, whose device reads as `meta` outside a forward."""
+    def __init__(self) -> None:
         super().__init__()
-        self.module, self.was_needed = module, False
-        # Whether a part with a hook, or an offloaded weight, has computed for the code under this net.
+        self.was_needed = False
+        # Whether a part with a hook has computed for the code under this net.
         self.has_used_the_map = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -50,12 +45,9 @@ class AlignOperands(TorchFunctionMode):
         if name == "backward" and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        if self.module is not None:
-            args, kwargs = self._without_meta(args, kwargs)
-            self.has_used_the_map = self.has_used_the_map or reads_a_stand_in(func, name, args)
-        if func is torch.device:
-            device = func(*args, **kwargs)
-            return META_ON_PURPOSE if device == META_ON_PURPOSE else device
+        return self._call(func, name, args, kwargs)
+
+    def _call(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         if name in MIXES_DEVICES:
             return func(*args, **kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
@@ -80,7 +72,7 @@ class AlignOperands(TorchFunctionMode):
             if tensor.is_cpu and (tensor.dim() == 0 or any(tensor is each for each in stay)):
                 return tensor
             self.was_needed = True
-            return tensor.to(device)
+            return self._copy(tensor, device, name)
 
         return func(*_map_tensors(align, args), **{key: _map_tensors(align, value) for key, value in kwargs.items()})
 
@@ -106,16 +98,9 @@ class AlignOperands(TorchFunctionMode):
             return None
         return type(results[0])(tensor for result in results for tensor in result)
 
-    def _without_meta(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        """Mends `x.to(weight.device)` and `device=weight.device`."""
-
-        def mend(value: Any) -> Any:
-            if type(value) is torch.device and value.type == "meta" and value is not META_ON_PURPOSE:
-                self.was_needed = True
-                return offload_device(self.module)
-            return value
-
-        return tuple(map(mend, args)), {key: mend(value) for key, value in kwargs.items()}
+    def _copy(self, tensor: Tensor, device: torch.device, name: str) -> Tensor:
+        """An operand of the function `name`, on the device where that runs."""
+        return tensor.to(device)
 
 
 # Traced code passes through the net. Compiled by itself, the net would take one attribute's getter for another's.
@@ -139,10 +124,10 @@ def _anchor(name: str, tensors: list[Tensor]) -> Tensor:
         return on_accelerators[0]
     # A weight, else the largest, which is also the cache in attention. In a tie the later one is usually the output
     # of the latest module, and so is where the next module runs.
-    return max(reversed(on_accelerators), key=lambda tensor: (_is_weight(tensor), tensor.numel()))
+    return max(reversed(on_accelerators), key=lambda tensor: (is_weight(tensor), tensor.numel()))
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 

@@ -2,97 +2,100 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from .hooks import device_hook
-from .offload import pinned, stores
-from .offload.stand_ins import Source, StandIn, restored
+from . import optimizer_state
+from .offload import disk, pinned
+from .offload.folders import OwnFolder
 
 
 CPU = torch.device("cpu")
-Place: TypeAlias = torch.device | str  # or "disk"
+Home: TypeAlias = torch.device | str  # or "disk"
 
 
 class Weight:
-    """A parameter or a buffer. It stays one object wherever it goes, so that ties and optimizers stay valid."""
+    """A parameter or a buffer. A parameter stays one object wherever it goes, for its ties and optimizers."""
 
-    target: Place
-    # Whether it may stay in locked RAM, if it is there
+    target: Home
+    # Whether it may stay in locked RAM, if it is there.
     stays_pinned = False
+    # Its values in RAM, if someone has copied them there already.
+    values_in_ram: Tensor | None = None
 
-    def __init__(self, name: str, module: nn.Module, tensor: Tensor) -> None:
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name = name
+        self.tensor = tensor
         self.holders: dict[str, nn.Module] = {}
-        self.name, self.tensor = name, tensor
-        self._stand_in = tensor if tensor.is_meta else None
-        self._source = _source_of(name, module, tensor) if tensor.is_meta else None
-        self._pinned_to = tensor.device if pinned.is_pinned(tensor) else None
-        self.file = self._source and stores.file_of(self._source.hook.weights_map, self._source.name, tensor.dtype)
-        in_memory = CPU if self._source or self._pinned_to else tensor.device
-        self.origin: Place = in_memory if self.file is None else "disk"
-        self.original = self._source and self._source.original
         self.size = tensor.numel() * tensor.element_size()
+        self._pinned_to = tensor.device if pinned.is_pinned(tensor) else None
+        self._mapping = tensor.detach() if disk.is_on_disk(tensor) else None
+        self.origin: Home = tensor.device
+        if self._mapping is not None:
+            self.origin = "disk"
+        elif self._pinned_to is not None:
+            self.origin = CPU
 
-    def move(self, folder: Any) -> None:
-        if self.target == "disk" and self.file:
+    def move(self, folder: OwnFolder | None) -> None:
+        if self.target == CPU and self.values_in_ram is not None:
+            self.send(CPU, self.values_in_ram)
+        elif self._pinned_to is not None and self.stays_pinned:
             return
-        if self._source is not None:
-            self._take_from_hook(self._source)
-        if self.target == "disk":
-            self.file = stores.written(pinned.on_host(self.tensor.detach()), self.name, folder)
-            self.send(CPU, stores.mapped(self.file))
-        elif not (self.stays_pinned and self._pinned_to):
+        elif self.target == self.origin and self._pinned_to is None:
+            return
+        elif isinstance(self.target, torch.device):
             self.send(self.target)
+        else:
+            assert folder is not None
+            self.send(CPU, disk.written(pinned.on_host(self.tensor.detach()), self.name, folder))
 
     def move_back(self) -> None:
-        if self._pinned_to is not None:
-            if not pinned.is_pinned(self.tensor):
-                pinned.pin(self.tensor, self._pinned_to)
-                pinned.move_quantization_state(self.tensor, self._pinned_to)
-        elif self._source is None:
+        """From any point of `move`."""
+        if self._mapping is not None:
+            self.send(CPU, self._mapping)
+        elif self._pinned_to is not None:
+            self.pin(self._pinned_to)
+        elif isinstance(self.origin, torch.device):
             self.send(self.origin)
-        elif self.tensor is not self._stand_in:
-            self.send(CPU, self._source.on_host() if self.origin == "disk" else None)
-            if self.origin != "disk":
-                stores.put(self._source.hook.weights_map, self._source.name, self.tensor.detach())
-            self.hold(self._stand_in)
 
-    def hold(self, tensor: Tensor | None, names: Any = None) -> None:
-        for name in self.holders if names is None else names:
-            module, leaf = self.holders[name], name.rpartition(".")[2]
-            (module._buffers if leaf in module._buffers else module._parameters)[leaf] = tensor
-        if names is None:
-            self.tensor = tensor
+    def pin(self, gpu: torch.device) -> None:
+        pinned.pin(self.tensor, gpu)
+        pinned.move_quantization_state(self.tensor, gpu, *self.holders.values())
 
-    def _take_from_hook(self, source: Source) -> None:
-        if isinstance(self.tensor, StandIn):
-            self.hold(restored(self.tensor, CPU))
-        else:
-            values = source.on_host().to(CPU, self.tensor.dtype)
-            self.hold(nn.Parameter(values, self.tensor.requires_grad) if type(self.tensor) is nn.Parameter else values)
-        if self.origin != "disk":  # or the hook would keep the RAM
-            stores.put(source.hook.weights_map, source.name, torch.empty(0, device=CPU))
+    def hold(self, tensor: Tensor) -> None:
+        """Puts another object in its place, under each of its names."""
+        self.tensor = tensor
+        for name, module in self.holders.items():
+            leaf = name.rpartition(".")[2]
+            table = module._buffers if leaf in module._buffers else module._parameters
+            table[leaf] = tensor
 
-    def send(self, device: Any, values: Tensor | None = None) -> None:
+    def send(self, device: torch.device, values: Tensor | None = None) -> None:
         """Puts it on `device`, with its gradient and its scales. `values` are its own, if they are there already."""
         tensor = self.tensor
         if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):  # as torchao's, with inner tensors
             sent = tensor.to(device)
             return self.hold(nn.Parameter(sent, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else sent)
         if values is None:
-            values = pinned.on_host(tensor.detach()).to(device, copy=pinned.is_pinned(tensor))
+            values = _in_plain_memory(tensor, device)
+        if not isinstance(tensor, nn.Parameter):
+            return self.hold(values)
+
+        optimizer_state.note_move(tensor)
         if isinstance(tensor, pinned.PinnedWeight):
             tensor.__class__ = nn.Parameter
-        if isinstance(tensor, nn.Parameter):
-            tensor.data = values
-        else:
-            self.hold(values)
-        if tensor.is_leaf and tensor.grad is not None:
-            tensor.grad.data = tensor.grad.data.to(device)
+        gradient = tensor.grad
+        tensor.data = values
+        if gradient is not None:
+            gradient.data = _in_plain_memory(gradient, device)
         pinned.move_quantization_state(tensor, device, *self.holders.values())
+
+
+def _in_plain_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    is_elsewhere = pinned.is_pinned(tensor) or disk.is_on_disk(tensor)
+    return pinned.on_host(tensor.detach()).to(device, copy=is_elsewhere)
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
@@ -102,37 +105,46 @@ def weights_of(model: nn.Module) -> list[Weight]:
             if tensor is not None:
                 name = f"{path}.{leaf}".lstrip(".")
                 if id(tensor) not in weights:
-                    weights[id(tensor)] = Weight(name, module, tensor)
+                    weights[id(tensor)] = Weight(name, tensor)
                 weights[id(tensor)].holders[name] = module
     return list(weights.values())
 
 
-@contextmanager
-def relocating(weights: list[Weight], folder: Any) -> Iterator[None]:
-    """After an error, here or in the body, the way back passes only through states that did fit."""
-    begun: list[Weight] = []
-    with torch.inference_mode(False), torch.no_grad():
-        try:
-            for weight in _in_order(weights):
-                begun.append(weight)
-                try:
-                    weight.move(folder)
-                except torch.OutOfMemoryError as error:
-                    failure = f"{weight.target} ran out of memory when `{weight.name}` was to move there."
-                    raise torch.OutOfMemoryError(f"{failure} {_whereabouts(weights)}\n{error}") from None
-            yield
-        except BaseException as error:
-            for weight in reversed(begun):
-                weight.move_back()
-            if _whereabouts(weights) not in str(error):
-                error.add_note(_whereabouts(weights))
-            raise
+class Relocation:
+    """Takes weights to their targets. The way back passes only through states that did fit."""
+
+    def __init__(self, weights: list[Weight], folder: OwnFolder | None) -> None:
+        self._weights = weights
+        self._folder = folder
+        self._begun: list[Weight] = []
+
+    def run(self) -> None:
+        for weight in _in_order(self._weights):
+            self._begun.append(weight)
+            try:
+                weight.move(self._folder)
+            except torch.OutOfMemoryError as error:
+                failure = f"{weight.target} ran out of memory when `{weight.name}` was to move there."
+                raise torch.OutOfMemoryError(f"{failure} {self._whereabouts()}\n{error}") from None
+
+    def undo(self, error: BaseException) -> None:
+        for weight in reversed(self._begun):
+            weight.move_back()
+        if self._whereabouts() not in str(error):
+            error.add_note(self._whereabouts())
+
+    def _whereabouts(self) -> str:
+        shares: Counter[Home] = Counter()
+        for weight in self._weights:
+            shares[weight.origin] += weight.size
+        listed = ", ".join(f"{size / 2**20:,.1f} MiB on {place}" for place, size in shares.items())
+        return f"The model still works, and is where it was: {listed}."
 
 
 def _in_order(weights: list[Weight]) -> Iterator[Weight]:
     """The place that is furthest below its new share gets the next weight, so none is ever more than one above."""
-    arriving: dict[Place, deque[Weight]] = defaultdict(deque)
-    shortfall: Counter[Place] = Counter()
+    arriving: dict[Home, deque[Weight]] = defaultdict(deque)
+    shortfall: Counter[Home] = Counter()
     for weight in weights:
         arriving[weight.target].append(weight)
         shortfall[weight.target] += weight.size
@@ -142,22 +154,3 @@ def _in_order(weights: list[Weight]) -> Iterator[Weight]:
         shortfall[weight.target] -= weight.size
         shortfall[weight.origin] += weight.size
         yield weight
-
-
-def _whereabouts(weights: list[Weight]) -> str:
-    shares: Counter[Place] = Counter()
-    for weight in weights:
-        shares[weight.origin] += weight.size
-    listed = ", ".join(f"{size / 2**20:,.1f} MiB on {place}" for place, size in shares.items())
-    return f"The model still works, and is where it was: {listed}."
-
-
-def _source_of(name: str, module: nn.Module, tensor: Tensor) -> Source:
-    if isinstance(tensor, StandIn) and tensor.source.hook is not None:
-        return tensor.source
-    hook = device_hook(module)
-    if not getattr(hook, "offload", False) or isinstance(tensor, StandIn):
-        raise ValueError(f"The model cannot be moved: `{name}` is on the meta device, and has no values.")
-    if type(tensor) not in (Tensor, nn.Parameter):
-        raise ValueError(f"The model cannot be moved: `{name}` is quantized and offloaded. Load it with the new map.")
-    return Source(name, hook, name.rpartition(".")[2])

@@ -1,15 +1,28 @@
-"""Where each weight of a loaded model belongs under a new device map: where loading with that map would put it."""
+"""Where each weight of a loaded model belongs under a device map: where loading with that map would put it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .automatic_maps import usable
-from .blocks import OFFLOADED, entry_for
-from .offload import pinned
-from .offload.stand_ins import StandIn
-from .relocation import CPU, Place, Weight
+from .blocks import OFFLOADED
+from .offload.folders import OwnFolder
+from .offload.pinned import PinnedWeight
+from .offload.pinning import as_the_model_sees, is_large
+from .parsed_map import DeviceMap, Place
+from .relocation import CPU, Weight
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A device map, and how its offloading is done."""
+
+    device_map: DeviceMap
+    folder: OwnFolder | None = None
+    pins: bool = False
+    offloads_buffers: bool = False
 
 
 def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any, offload_pinned: Any) -> Any:
@@ -28,7 +41,7 @@ def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any
         max_memory = dict(max_memory) if max_memory is not None else usable(free_memory(weights), device_map)
     # The weights have their quantized sizes by now.
     device_map = _get_device_map(model, device_map, max_memory, None)
-    seen_map = pinned.as_the_model_sees(device_map, offload_pinned)
+    seen_map = as_the_model_sees(device_map, offload_pinned)
     if quantizer is not None:
         quantizer.validate_environment(device_map=seen_map)
     return device_map
@@ -40,53 +53,41 @@ def free_memory(weights: list[Weight]) -> dict[Any, int]:
 
     memory = get_max_memory()
     for weight in weights:
-        if weight.origin != "disk":
-            key = "cpu" if weight.origin == CPU else torch.device(weight.origin).index
-            memory[key if key in memory else torch.device(weight.origin).type] += weight.size
+        if isinstance(weight.origin, torch.device) and weight.origin.type != "meta":
+            key = weight.origin.index if weight.origin.index in memory else weight.origin.type
+            memory[key] += weight.size
     return {key: int(size) for key, size in memory.items()}
 
 
-def main_device(device_map: dict[str, Any]) -> torch.device:
-    """Where accelerate computes with what is offloaded."""
-    return _device(next(iter(set(device_map.values()) - set(OFFLOADED)), "cpu"))
-
-
-def _device(place: Any) -> torch.device:
+def device_of(place: Place) -> torch.device:
     return torch.empty(0, device=place).device
 
 
-def aim(model: nn.Module, weight: Weight, device_map: Any, seen_map: Any, main: torch.device) -> list[str]:
-    """Sets its target, and returns those of its names at which accelerate must not see it, or it would copy it."""
-    entries = {name: entry_for(name, device_map) for name in sorted(weight.holders)}
-    places = {name: "cpu" if entry is None else device_map[entry] for name, entry in entries.items()}
-    # As accelerate ties them again: at the first name that is not offloaded.
-    name = min(places, key=lambda name: (places[name] == "disk", places[name] == "cpu"))
-    entry, place = entries[name], places[name]
-    if place in OFFLOADED and entry not in (None, name):
-        is_hooked = seen_map[entry] == "disk" or (seen_map[entry] == "cpu" and main != CPU)
-        if not isinstance(weight.tensor, nn.Parameter):
-            weight.target = main
-            return []
-        if _is_adapter(model, name):  # it has to get gradients
-            weight.target = main
-            return list(places)
-        if is_hooked and type(weight.tensor) not in (nn.Parameter, StandIn, pinned.PinnedWeight):
-            raise ValueError(f"`{name}` is quantized, and hooks cannot offload it. Pass `offload_pinned=True`.")
-    target: Place = "disk" if place == "disk" else _device(place)
-    weight.target = target
-    weight.stays_pinned = (
-        target == CPU
-        and entry is not None
-        and seen_map[entry] != place
-        and (_device(seen_map[entry]) == weight.tensor.device)
-    )
-    return [other for other in places if places[other] != place]
+def aim(weights: list[Weight], placement: Placement) -> None:
+    """Sets the target of each weight, or raises if it cannot go there."""
+    for weight in weights:
+        place = _place_of(weight, placement)
+        if weight.tensor.is_meta and place != "meta":
+            raise ValueError(f"The model cannot be moved: `{weight.name}` is on the meta device, and has no values.")
+        if needs_accelerates_hooks(weight, placement):
+            raise ValueError(f"`{weight.name}` is quantized, and hooks cannot offload it. Pass `offload_pinned=True`.")
+        weight.target = "disk" if place == "disk" else device_of(place)
+        weight.stays_pinned = place == "cpu" and placement.pins and is_large(weight.tensor)
 
 
-def _is_adapter(model: nn.Module, name: str) -> bool:
-    module = model
-    for part in name.split(".")[:-1]:
-        if part in getattr(type(module), "adapter_layer_names", ()):
-            return True
-        module = module._modules[part]
-    return False
+def needs_accelerates_hooks(weight: Weight, placement: Placement) -> bool:
+    """Whether it would be copied for each call, and is of a class that keeps more than its values."""
+    place = placement.device_map.home_of(weight.holders)
+    is_copied = place == "disk" or (place == "cpu" and placement.device_map.main != "cpu" and not placement.pins)
+    return is_copied and type(weight.tensor) not in (Tensor, nn.Parameter, PinnedWeight)
+
+
+def _place_of(weight: Weight, placement: Placement) -> Place:
+    device_map = placement.device_map
+    place = device_map.home_of(weight.holders)
+    if place is None:
+        return CPU.type
+    if place not in OFFLOADED or isinstance(weight.tensor, nn.Parameter) or weight.name in device_map.entries:
+        return place
+    is_saved = weight.name.rpartition(".")[2] not in weight.holders[weight.name]._non_persistent_buffers_set
+    return place if placement.offloads_buffers and is_saved else device_map.main

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from .blocks import ancestry, entry_for
+from .offload.disk import is_on_disk
+from .offload.pinned import is_pinned
 
 
 Place: TypeAlias = int | str | torch.device
@@ -20,7 +22,7 @@ def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[st
     """
     `written` itself if each parameter lies where it says, or else a corrected copy.
 
-    `dispatched` is the map that the hooks follow, which tells whether an offloaded weight is in RAM or on disk.
+    `dispatched` is the map that the hooks follow, which tells where a weight is that accelerate has put on `meta`.
     """
     places = _places(model, dispatched)
     misplaced = []
@@ -53,10 +55,19 @@ def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[st
 def _places(model: nn.Module, dispatched: Mapping[str, Place]) -> dict[str, Place]:
     """Where each parameter is, under each of its names."""
     places: dict[str, Place] = {}
+    has_pinned_weights = any(map(is_pinned, model.parameters()))
     for name, weight in model.named_parameters(remove_duplicate=False):
         entry = entry_for(name, dispatched)
-        if entry is not None:
-            places[name] = _plain(dispatched[entry] if weight.is_meta else weight.device)
+        if entry is None:
+            continue
+        if is_on_disk(weight):
+            places[name] = "disk"
+        elif is_pinned(weight):
+            places[name] = "cpu"
+        elif weight.is_meta or (has_pinned_weights and weight.ndim < 2 and dispatched[entry] == "cpu"):
+            places[name] = _plain(dispatched[entry])  # the vectors beside a pinned matrix count as part of it
+        else:
+            places[name] = _plain(weight.device)
     return places
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...placement.hooks import compute_devices, offloads
+from ...placement.hooks import compute_devices, has_offloaded_weights
 from ...placement.operands import AlignOperands
 from .model_runner import ModelRunner
 from .utils import logger, pop_peak_memory
@@ -18,7 +18,7 @@ def without_impossible_graphs(model: nn.Module, config: Any) -> Any:
     """`config` itself, unless a graph cannot hold a step of `model`."""
     if len(devices := compute_devices(model)) > 1:
         reason = f"a graph cannot span {' and '.join(sorted(map(str, devices)))}"
-    elif any(map(offloads, model.modules())):
+    elif has_offloaded_weights(model):
         reason = "a graph cannot hold the loading of offloaded weights (`offload_pinned=True` needs none)"
     else:
         return config

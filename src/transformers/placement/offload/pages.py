@@ -5,11 +5,12 @@ import mmap
 import os
 import weakref
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..captures import between_captures
+from ..captures import between_captures, synchronize
 from ..ram import usable_ram
 
 
@@ -58,6 +59,14 @@ def host_view(tensor: Tensor) -> Tensor | None:
     if (pages := _by_gpu_address.get(tensor.untyped_storage().data_ptr())) is None:
         return None
     return pages.host.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def on_host(value: Any) -> Any:
+    """A pinned tensor as a CPU tensor, once its GPU has done writing. Any other value stays as it is."""
+    if not isinstance(value, Tensor) or (view := host_view(value)) is None:
+        return value
+    synchronize(value.device)
+    return view
 
 
 def require_ram(size: int) -> None:

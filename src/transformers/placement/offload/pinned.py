@@ -1,4 +1,4 @@
-"""`offload_pinned=True`: what the map puts on the CPU stays in locked RAM, and the model takes it to be on the GPU."""
+"""A pinned weight lies in locked RAM, where its GPU reads it. It reports that GPU as its device."""
 
 import copy
 from typing import Any
@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...utils import logging
-from ..captures import synchronize
-from ..ram import bytes_in_files
-from .pages import host_view, mapped_copy, require_ram
+from .. import optimizer_state
+from .copies import dtype_in_products, note_origin, saving_origins
+from .pages import host_view, mapped_copy, on_host
 
 
-logger = logging.get_logger(__name__)
+__all__ = ["PinnedWeight", "is_pinned", "move_quantization_state", "on_host", "pin"]
 
 # Above so many tokens, a product reads its weight again and again.
 MAX_TOKENS_IN_PLACE = 128
 # By the name of a product: the places of its input and of its weight.
 PRODUCTS = {"linear": (0, 1), "addmm": (1, 2), "matmul": (0, 1), "__matmul__": (0, 1), "mm": (0, 1)}
+# Optimizers make their state with these.
+STATE_FACTORIES = frozenset(["zeros_like", "full_like"])
 
 
 class PinnedWeight(nn.Parameter):
@@ -29,19 +30,20 @@ class PinnedWeight(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = nn.Parameter(mapped_copy(on_host(self), self.device), self.requires_grad)
-        twin.__class__ = PinnedWeight
         vars(twin).update(copy.deepcopy(vars(self), memo))
+        pin(twin, self.device)
         return twin
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if name in PRODUCTS and len(args) > PRODUCTS[name][1]:
-                states, place = args[PRODUCTS[name][0]], PRODUCTS[name][1]
-                if isinstance(args[place], cls) and states.numel() > MAX_TOKENS_IN_PLACE * states.shape[-1]:
-                    args = (*args[:place], args[place].clone(), *args[place + 1 :])
-            result = func(*args, **kwargs or {})
+            if name in PRODUCTS and _is_long_pass(name, args):
+                return _with_a_copy(func, args, kwargs, position=PRODUCTS[name][1])
+            result = func(*args, **kwargs)
+            if name in STATE_FACTORIES and result.is_cuda and not torch.cuda.is_current_stream_capturing():
+                return mapped_copy(result, result.device).requires_grad_(result.requires_grad)
             if name == "__set__" and isinstance(args[0], cls) and not is_pinned(args[0]):  # as in a cast or a move
                 args[0].__class__ = nn.Parameter
                 if args[0].is_cuda:
@@ -53,64 +55,19 @@ def is_pinned(tensor: Tensor) -> bool:
     return host_view(tensor) is not None
 
 
-def on_host(value: Any) -> Any:
-    """For saving, whose conversions would otherwise fill the GPU."""
-    if not isinstance(value, Tensor) or (view := host_view(value)) is None:
-        return value
-    synchronize(value.device)
-    return view
-
-
-def pin(weight: Any, gpu: torch.device) -> None:
-    """In place, so that a tied weight stays one object, and a quantized one keeps its state."""
-    weight.data = mapped_copy(weight.data, gpu)
+def pin(weight: Tensor, gpu: torch.device) -> None:
+    """In place, so that a tied weight stays one object, and a quantized one keeps its state. Its gradients follow."""
+    optimizer_state.note_move(weight)
+    optimizer_state.keep_state_pinned()
+    gradient = weight.grad
+    if not is_pinned(weight) or weight.device != gpu:
+        weight.data = mapped_copy(on_host(weight.data), gpu)
+    if gradient is not None and (not is_pinned(gradient) or gradient.device != gpu):
+        gradient.data = mapped_copy(on_host(gradient), gpu)
     if type(weight) is nn.Parameter:
+        if weight.is_floating_point() and not weight.is_inference():
+            _watch_gradients(weight)
         weight.__class__ = PinnedWeight
-
-
-def as_the_model_sees(device_map: Any, offload_pinned: Any) -> Any:
-    """The map once its weights are pinned, or the same one if none will be."""
-    if offload_pinned not in (True, False, None):
-        raise ValueError(f"`offload_pinned` must be True or False, but is {offload_pinned!r}.")
-    gpu = _gpu_of(device_map) if offload_pinned else None
-    if gpu is None:
-        return device_map
-    return {name: gpu if _is_cpu(place) else place for name, place in device_map.items()}
-
-
-def pin_offloaded(model: nn.Module, device_map: Any) -> Any:
-    """After loading. Returns the map to dispatch the model by, which is `device_map` if hooks have to do."""
-    if device_map is None or (gpu := _gpu_of(device_map)) is None:
-        logger.warning("`offload_pinned` is ignored: the device map has no CUDA GPU.")
-        return device_map
-    from ...integrations.accelerate import expand_device_map
-
-    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    places, device = expand_device_map(device_map, list(tensors)), torch.empty(0, device=gpu).device
-    in_ram = {id(each): each for name, each in tensors.items() if _is_cpu(places[name]) and each.is_cpu}.values()
-    # Norms, biases and buffers are small, and are read more often than once.
-    large = [each for each in in_ram if isinstance(each, nn.Parameter) and each.ndim > 1 and each.numel()]
-    try:
-        require_ram(bytes_in_files(large))  # the others make room for their copies as they go
-        for weight in logging.tqdm(large, desc="Pinning weights"):
-            pin(weight, device)
-    except (RuntimeError, OSError) as error:
-        for weight in filter(is_pinned, tensors.values()):
-            weight.data = on_host(weight).clone()
-        if any(type(weight) is not nn.Parameter for weight in large):
-            raise RuntimeError(
-                f"RAM could not be locked, and hooks cannot offload quantized weights: {error}"
-            ) from error
-        reason = str(error).strip().partition("\n")[0]
-        logger.warning(f"`offload_pinned` is ignored, and hooks copy the weights: RAM could not be locked ({reason}).")
-        return device_map
-    for name, tensor in tensors.items():
-        if tensor.is_cpu and places[name] != "disk":  # also what the checkpoint lacked, as no dispatch may follow
-            tensor.data = tensor.data.to(device if _is_cpu(places[name]) else places[name])
-    for name, tensor in tensors.items():
-        if _is_cpu(places[name]):
-            move_quantization_state(tensor, device, model.get_submodule(name.rpartition(".")[0]))
-    return as_the_model_sees(device_map, True)
 
 
 def move_quantization_state(weight: Any, device: torch.device, *owners: nn.Module) -> None:
@@ -124,11 +81,35 @@ def move_quantization_state(weight: Any, device: torch.device, *owners: nn.Modul
             state.SCB, state.CB = state.SCB.to(device), weight.data
 
 
-def _is_cpu(place: Any) -> bool:
-    return str(place).startswith("cpu")
+def _watch_gradients(weight: Tensor) -> None:
+    """A frozen weight may be thawed later, and torch takes the hook only from one that is not frozen."""
+    is_trained = weight.requires_grad
+    try:
+        weight.requires_grad_(True).register_post_accumulate_grad_hook(_pin_gradient)
+    finally:
+        weight.requires_grad_(is_trained)
 
 
-def _gpu_of(device_map: Any) -> Any:
-    """The first CUDA GPU of the map, which is where hooks would compute too."""
-    places = device_map.values() if isinstance(device_map, dict) and torch.cuda.is_available() else ()
-    return next((place for place in places if isinstance(place, int) or str(place).startswith("cuda")), None)
+def _pin_gradient(weight: Tensor) -> None:
+    gradient = weight.grad
+    if gradient is None or gradient.is_sparse or gradient.requires_grad:
+        return
+    if is_pinned(weight) and not is_pinned(gradient):
+        weight.grad = mapped_copy(gradient, weight.device)
+
+
+def _is_long_pass(name: str, args: tuple) -> bool:
+    states_position, weight_position = PRODUCTS[name]
+    if len(args) <= weight_position or not isinstance(args[weight_position], PinnedWeight):
+        return False
+    states = args[states_position]
+    return states.numel() > MAX_TOKENS_IN_PLACE * states.shape[-1]
+
+
+def _with_a_copy(func: Any, args: tuple, kwargs: dict[str, Any], position: int) -> Tensor:
+    weight = args[position]
+    dtype = dtype_in_products(weight, weight.device)
+    on_gpu = weight.to(dtype, copy=True)
+    note_origin(on_gpu, weight, lambda source: source.to(dtype, copy=True))
+    with saving_origins():
+        return func(*args[:position], on_gpu, *args[position + 1 :], **kwargs)

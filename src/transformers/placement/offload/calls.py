@@ -1,0 +1,76 @@
+"""The forward of a module whose weights are offloaded. It computes with copies, and never changes the module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..hooks import device_hook, hook_device, is_model, offloads
+from ..module_views import rebound
+from ..scopes import Aligned, innermost
+from .fetching import FetchOperands
+from .views import FetchedView
+
+
+TORCH_ONLY_PACKAGES = ("torch.nn.", "transformers.pytorch_utils")
+TORCH_ONLY_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+
+
+def fetch_in_forward(module: nn.Module) -> None:
+    """For a module with a hook. It may be called again."""
+    if not isinstance(vars(module).get("_old_forward"), Aligned):
+        torch.compiler.disable(_wrap)(module)
+
+
+def children_read_by_kernels(module: nn.Module) -> list[str]:
+    """Those that upstream's `force_accelerate_hooks` names."""
+    return getattr(type(module).forward, "_reads_children", [])
+
+
+def _wrap(module: nn.Module) -> None:
+    module._old_forward = _Fetching(module, "_old_forward", fetches=True)
+
+
+class _Fetching(Aligned):
+    def _call(self, net: FetchOperands, args: tuple, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]
+        if not offloads(self.module):  # someone kept a reference
+            return self.__wrapped__(*args, **kwargs)
+        hook = device_hook(self.module)
+        gpu = hook_device(hook)
+        paths = _parts_fetched_whole(self.module, innermost(self.__wrapped__), hook)
+        if not paths:
+            result = self.__wrapped__(*args, **kwargs)
+            # A table of positions may look up its rows with no tensor of the GPU's.
+            return result.to(gpu) if isinstance(self.module, nn.Embedding) and isinstance(result, Tensor) else result
+
+        view = FetchedView(self.module, paths, gpu, net)
+        # A function that is tied to the module itself still has the net.
+        forward = rebound(self.__wrapped__, self.module, view.module) or self.__wrapped__
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            view.write_back()
+
+
+def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: Any) -> list[str]:
+    """The parts whose weights come before the call. All others come as torch's functions read them."""
+    if hook.preloads:
+        return [path for path, _ in module.named_modules()]
+    if _uses_torch_alone(module, forward, hook):
+        return []
+    return ["", *children_read_by_kernels(module)]
+
+
+def _uses_torch_alone(module: nn.Module, forward: Callable[..., Any], hook: Any) -> bool:
+    package = getattr(forward, "__module__", None) or ""
+    if package.startswith(TORCH_ONLY_PACKAGES) or isinstance(module, nn.Embedding) or is_model(module):
+        return True
+    is_upstreams = package.startswith("transformers.models.")
+    if not hook.is_in_experts:
+        return is_upstreams and isinstance(module, nn.Linear)
+    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    if package.startswith("transformers.integrations.") or implementation not in TORCH_ONLY_EXPERTS:
+        return False
+    # Other code's experts run upstream's functions, unless they are eager.
+    return is_upstreams or (hasattr(module, "has_gate") and implementation not in (None, "eager"))

@@ -1,0 +1,101 @@
+"""
+Weights on "disk": CPU tensors over private mappings of files. The system reads their pages on demand, and drops them
+again. An edit goes to a page of RAM, and never to the file.
+"""
+
+import copy
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from .copies import is_plain
+from .folders import OwnFolder
+
+
+# Where each mapping's successor is written, as after a cast. A folder lasts as long as it is in here.
+_folders: "weakref.WeakKeyDictionary[torch.UntypedStorage, OwnFolder]" = weakref.WeakKeyDictionary()
+_file_numbers = itertools.count()
+
+
+def folder_of(tensor: Tensor) -> OwnFolder | None:
+    """None unless `tensor` is on disk."""
+    if not _folders or not tensor.is_cpu or not is_plain(tensor):
+        return None
+    return _folders.get(tensor.untyped_storage())
+
+
+def is_on_disk(tensor: Tensor) -> bool:
+    return folder_of(tensor) is not None
+
+
+def written(values: Tensor, name: str, folder: OwnFolder) -> Tensor:
+    """The same values, in a new file."""
+    from ...integrations.accelerate import offload_weight
+
+    os.makedirs(folder, exist_ok=True)  # the user may have removed it
+    file_name = f"{name}-{next(_file_numbers)}"
+    index = offload_weight(values.detach().cpu().contiguous(), file_name, folder, {})
+    return Files(index, folder).mapped(file_name)
+
+
+class Files:
+    """Maps the weights of an index of safetensors files, as upstream's loader writes it."""
+
+    def __init__(self, index: Mapping[str, Mapping[str, str]], folder: OwnFolder) -> None:
+        self._index = index
+        self._folder = folder
+        self._opened: dict[str, Any] = {}
+
+    def mapped(self, name: str) -> Tensor:
+        path = self._index[name]["safetensors_file"]
+        if path not in self._opened:
+            self._opened[path] = safe_open(path, framework="pt")
+        tensor = self._opened[path].get_tensor(self._index[name].get("weight_name", name))
+        if os.path.dirname(path) == self._folder:
+            # A mapping outlives the name of its file. Windows refuses, and the file then goes with its folder.
+            with suppress(OSError):
+                os.remove(path)
+        _folders[tensor.untyped_storage()] = self._folder
+        return tensor
+
+
+def staying_on_disk(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For a cast. What it makes of a weight on disk is written before the next one is read."""
+
+    def convert_and_write(tensor: Tensor) -> Tensor:
+        result = convert(tensor)
+        folder = folder_of(tensor)
+        if folder is None or not result.is_cpu or is_on_disk(result):
+            return result
+        return written(result, "cast", folder)
+
+    return convert_and_write
+
+
+class CopiedToDisk:
+    """The first attribute of a model with weights on disk. `deepcopy` meets it before it would clone them into RAM."""
+
+    ATTRIBUTE = "_copied_to_disk"
+    # `remove_hook_from_module` deletes the attributes that have this mark.
+    _accelerate_added_attribute = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @classmethod
+    def attach(cls, model: nn.Module) -> None:
+        model.__dict__ = {cls.ATTRIBUTE: cls(model)} | vars(model)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CopiedToDisk":
+        for name, weight in self.model.named_parameters():
+            folder = folder_of(weight)
+            if folder is not None and id(weight) not in memo:
+                memo[id(weight)] = nn.Parameter(written(weight, name, folder), weight.requires_grad)
+        return CopiedToDisk(copy.deepcopy(self.model, memo))
