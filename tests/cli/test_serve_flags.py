@@ -256,6 +256,8 @@ FOLDERS = {
         ("TARGET --max-memory cpu=1kB --assistant-model DRAFT --assistant-device cpu", None, ["--assistant-device"]),
         ("--device-map missing.json", None, ["--device-map", "missing.json"]),
         ("--device-map auto", None, ["Did you mean --device auto?"]),
+        ("--device balance", None, ["--device", "Did you mean 'balanced'?"]),
+        ("--device banana", None, ["--device", "Write a GPU's index"]),
         ("--device cpu", {"": "cpu"}, ["--device-map", "--device:"]),
         ("--max-memory cpu=1GB", {"": "cpu"}, ["--device-map", "--max-memory"]),
         ("", '{"model": 0,', ["--device-map", "map.json", "not a device map in JSON"]),

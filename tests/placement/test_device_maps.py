@@ -75,6 +75,11 @@ class WrittenMapTest(MapTestCase):
         for other in (0, "disk"):
             self.assert_works(tiny_model("llama"), device_map={"": device, "model.layers.1": other})
 
+    @parameterized.expand([("cuda:1",), (torch.device("cpu"),), ("cuda:0",)])
+    def test_the_map_keeps_the_users_spelling(self, device):
+        device_map = {"": 0, "model.layers.1": device}
+        self.assertEqual(self.assert_works(tiny_model("llama"), device_map=device_map).hf_device_map, device_map)
+
     def test_an_unknown_entry_is_only_a_warning_if_all_weights_have_a_place(self):
         with self.assertLogs("transformers", "WARNING") as logs:
             self.assert_works(tiny_model("llama"), device_map={"": 0, "model.layer.2": 1})
@@ -85,7 +90,7 @@ class WrittenMapTest(MapTestCase):
             ({"modle": 1, "lm_head": 1}, "no place to 'model'. 'modle' is not in the model: did you mean 'model'"),
             ({"model.layers": 0, "lm_head": 1}, "no place to 'model.embed_tokens', 'model.norm'. Add them"),
             ({"model": 0}, "no place to 'lm_head'"),
-            ({"model": 0, "lm_head": 77}, r"'lm_head' has the device 77, but this machine has \d+ accelerators"),
+            ({"model": 0, "lm_head": 77}, r"'lm_head' has the device 77, but this machine has only cuda:0, .*cpu"),
             ({"": "cuda:77"}, "'' has the device 'cuda:77'"),
             ({"model": 0, "lm_head": "gpu1"}, "'lm_head' has 'gpu1', which is not a device. Did you mean 'cuda:1'"),
             ({"model": 0, "lm_head": "disc"}, "Did you mean 'disk'"),
@@ -166,9 +171,9 @@ class PatternTest(unittest.TestCase):
             self.places({"": 0, "*.experts": 1, "*.1.mlp.experts": "cpu"})
 
     def test_one_that_matches_nothing(self):
-        with self.assertLogs("transformers.placement.device_maps", "WARNING") as logs:
+        with self.assertLogs("transformers.placement.parsed_map", "WARNING") as logs:
             self.places({"": 0, "model.layers.*.mlp.expert": "cpu"})
-        self.assertRegex(logs.output[0], r"is not in the model: did you mean 'model.layers.\d.mlp.experts'")
+        self.assertRegex(logs.output[0], r"is not in the model: did you mean 'model.layers.\*.mlp.experts'")
 
     @parameterized.expand([("cpu:0",), (torch.device("cpu", 0),)])
     def test_the_cpu_with_an_index(self, cpu):

@@ -64,7 +64,7 @@ class Flags:
         if self.device_map in AUTOMATIC:
             raise OptionError(f"--device-map takes a JSON file. Did you mean --device {self.device_map}?")
         if self.device_map is None:
-            target = device if device in AUTOMATIC else _whole_on(device, "--device")
+            target = _strategy_or_map(device)
         else:
             with blaming("--device-map"):
                 target, draft = read_device_maps(self.device_map)
@@ -79,6 +79,17 @@ class Flags:
         return device_map
 
 
+def _strategy_or_map(device: int | str) -> str | dict[str, int | str]:
+    """The `device_map` that `--device` stands for."""
+    from ..placement.suggestions import near_words
+
+    if device in AUTOMATIC:
+        return str(device)
+    if near := near_words(str(device), AUTOMATIC):
+        raise OptionError(f"--device {device} is neither a device nor a strategy. Did you mean {near[0]!r}?")
+    return _whole_on(device, "--device")
+
+
 def _whole_on(device: Any, flag: str) -> dict[str, Any]:
     with blaming(flag):
         if (device := _present(device, "it")) == "disk":
@@ -86,17 +97,13 @@ def _whole_on(device: Any, flag: str) -> dict[str, Any]:
     return {"": device}
 
 
-def _present(written: Any, source: str) -> Any:
-    """By counting. A tensor would leave a context on the GPU, in a process that never computes."""
-    import torch
+def _present(written: object, source: str) -> int | str:
+    """The place, found by counting. A tensor would leave a context on the GPU, in a process that never computes."""
+    from ..placement.places import absence_error, accelerators, canonical, parse_device
 
-    from ..placement.device_maps import parse_device
-    from ..planning.memory import canonical
-
-    device = canonical(parse_device(written, source))
-    kind, count = getattr(torch.accelerator.current_accelerator(), "type", None), torch.accelerator.device_count()
-    accelerators = [f"{kind}:{index}" for index in range(count)]
-    if device not in ["cpu", "disk", *range(count), *accelerators, *[kind][:count]]:
-        here = ", ".join([*accelerators, "cpu"])
-        raise ValueError(f"{source} has the device {written!r}, but this machine has only {here}.")
-    return device
+    place = canonical(parse_device(written, source))
+    names = accelerators()
+    kinds = [name.partition(":")[0] for name in names]
+    if place not in ["cpu", "disk", *range(len(names)), *names, *kinds]:
+        raise absence_error(written, source)
+    return place

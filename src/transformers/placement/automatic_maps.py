@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from .blocks import OFFLOADED, entry_for
+from .blocks import OFFLOADED, tied_parts
+from .parsed_map import main_among
 
 
 def usable(free: dict[Any, Any], strategy: str) -> dict[Any, int]:
@@ -59,7 +60,7 @@ def _with_first_gpu_used(
     if first is None or first in device_map.values() or shares[first] < sizes[""] / 2:
         return device_map
     parts = _places_of_parts(model, device_map)
-    groups = _tied_groups(model, list(parts))
+    groups = tied_parts(model, list(parts))
     needs = [sum(sizes.get(part, 0) for part in group) for group in groups]
     offloaded = [need for group, need in zip(groups, needs) if parts[group[0]] in OFFLOADED]
     initial_room = room = shares[first] - max(offloaded, default=0)
@@ -81,7 +82,7 @@ def with_gpus_filled(model: Any, device_map: dict[str, Any], memory: dict[Any, A
     for part, place in parts.items():
         if place in free:
             free[place] -= sizes.get(part, 0)
-    groups = _tied_groups(model, [part for part, place in parts.items() if place in OFFLOADED])
+    groups = tied_parts(model, [part for part, place in parts.items() if place in OFFLOADED])
     needs = [sum(sizes.get(part, 0) for part in group) for group in groups]
     used = [place for place in parts.values() if place in free]
     # While anything is offloaded, the first GPU in use needs room to load it.
@@ -94,16 +95,23 @@ def with_gpus_filled(model: Any, device_map: dict[str, Any], memory: dict[Any, A
     return _merged(model, parts)
 
 
-def _placed(needs: list[int], free: Counter, used: list[int], reserve: int) -> list[int]:
+def _placed(needs: list[int], free: Counter[int], used: list[int], reserve: int) -> list[int]:
+    """A GPU for each of `needs`, until one finds no room. The main GPU keeps `reserve` bytes free."""
     gpus: list[int] = []
+    in_use = set(used)
+    last = used[-1] if used else None
     for need in needs:
-        main, last = min([*used, *gpus], default=max(free)), [None, *used, *gpus][-1]
-        roomy = [gpu for gpu in free if free[gpu] >= need + reserve * (gpu <= main)]
+        main = int(main_among(in_use)) if in_use else max(free)
+        # A GPU before the main one would take its role.
+        roomy = [gpu for gpu in free if free[gpu] >= need + (reserve if gpu <= main else 0)]
         if not roomy:
             break
         # No new crossing if it can be helped, and the first GPU last: "balanced_low_0" spares it.
-        gpus.append(max(roomy, key=lambda gpu: (gpu == last, gpu)))
-        free[gpus[-1]] -= need
+        chosen = last if last is not None and last in roomy else max(roomy)
+        free[chosen] -= need
+        gpus.append(chosen)
+        in_use.add(chosen)
+        last = chosen
     return gpus
 
 
@@ -134,13 +142,3 @@ def _parts(model: Any, name: str, module: Any) -> Iterator[str]:
     for leaf, part in (module._parameters | module._modules | module._buffers).items():
         if part is not None:
             yield from _parts(model, f"{name}.{leaf}".lstrip("."), part)
-
-
-def _tied_groups(model: Any, parts: list[str]) -> list[list[str]]:
-    groups = {part: [part] for part in parts}
-    for pair in model.all_tied_weights_keys.items():
-        first, second = (groups.get(entry_for(name, groups) or "") for name in pair)
-        if first and second and first is not second:
-            first += second
-            groups |= dict.fromkeys(second, first)
-    return list({id(group): group for group in groups.values()}.values())

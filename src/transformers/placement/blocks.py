@@ -1,9 +1,12 @@
 """The blocks of a model that should stay on one device, and what a device map does to them."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
+
+from .places import canonical
 
 
 OFFLOADED = ("cpu", "disk")
@@ -30,6 +33,23 @@ def tied_groups(model: nn.Module) -> list[list[str]]:
     return list(groups.values())
 
 
+def tied_parts(model: nn.Module, parts: list[str]) -> list[list[str]]:
+    """`parts` in groups that must stay together, since they share weights. Both keep the order of `parts`."""
+    group_of = {part: [part] for part in parts}
+    for names in tied_groups(model):
+        holders = [part for name in names if (part := entry_for(name, group_of)) is not None]
+        for one, other in pairwise(holders):
+            smaller, larger = sorted((group_of[one], group_of[other]), key=len)
+            if smaller is not larger:
+                larger.extend(smaller)
+                group_of.update(dict.fromkeys(smaller, larger))
+
+    by_leader: dict[str, list[str]] = {}
+    for part in parts:
+        by_leader.setdefault(group_of[part][0], []).append(part)
+    return list(by_leader.values())
+
+
 def routed_experts_in(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost modules that hold a layer's experts, of which a token uses a few."""
     found: dict[str, nn.Module] = {}
@@ -47,7 +67,7 @@ def cut_blocks(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, nn.
     for name, module in model.named_modules():
         if name and type(module).__name__ in classes and entry_for(name, cut) is None:
             entries = {weight: entry_for(weight, device_map) for weight, _ in module.named_parameters(prefix=name)}
-            places = {weight: device_map[entry] for weight, entry in entries.items() if entry is not None}
+            places = {weight: canonical(device_map[entry]) for weight, entry in entries.items() if entry is not None}
             # To offload the experts alone is the best that can be done, and no cut.
             if len({at for weight, at in places.items() if at not in OFFLOADED or not entry_for(weight, experts)}) > 1:
                 cut[name] = module

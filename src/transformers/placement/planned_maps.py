@@ -5,13 +5,14 @@ from typing import Any
 from torch import nn
 
 from .blocks import entry_for
+from .places import Place
 
 
 class PlannedMap(dict):
     # Quantized weights can be offloaded in no other way.
     offload_pinned = False
     # Where the last states are, for a head that the plan does not know
-    last_device: Any = None
+    last_device: Place | None = None
 
 
 def unpacked(device_map: Any, offload_pinned: Any) -> tuple[Any, Any]:

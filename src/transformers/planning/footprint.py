@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..placement.blocks import entry_for
 from .empty_model import EmptyModel
 from .expert_copies import expert_copies
 from .layer_memory import FLOAT32, LayerMemory, block_memory
@@ -54,7 +53,6 @@ class Footprint:
         self.config = self.model.config.get_text_config(decoder=True)
         self._decoder_modules = self.empty.decoder_modules() if self.model.can_generate() else set()
         self.parts = list(self._parts("", self.model, self.model.config))
-        self.tied = self.model.all_tied_weights_keys  # the source of each tied weight
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         kinds = {part.name: self._kind(part) for part in self.parts if part.name in self._modules}
         self._tracer = Tracer(self.model, kinds)
@@ -81,11 +79,6 @@ class Footprint:
         for name in weights:
             by_module[name.rpartition(".")[0]] += self.offloading.load_room(name)
         return max(by_module.values(), default=0)
-
-    def home_of(self, weight: str) -> int:
-        """The index of the part that holds `weight`."""
-        indices = {part.name: index for index, part in enumerate(self.parts)}
-        return indices[entry_for(weight, indices) or ""]
 
     def _need(self, part: Part, traced: Traced | None, workload: Workload) -> Need:
         rows, length, generates = workload.rows, self.length(workload), self.model.can_generate()

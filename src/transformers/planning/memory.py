@@ -4,27 +4,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..placement.device_maps import parse_device
+from ..placement.places import Place, canonical, parse_device
 from ..placement.relocation import weights_of
 from ..placement.targets import free_memory
 
 
-Device = int | str
 # The share of free memory that is left to the runtime and to fragmentation, when no `max_memory` is given.
 MARGIN = 0.1
 
 
-def canonical(device: Any) -> Device:
-    """One name for each device: the index of a GPU, or else "cpu", "disk" or torch's name."""
-    kind, _, index = str(device).partition(":")
-    if kind == "cuda":
-        return int(index or 0)
-    if kind.isdecimal():
-        return int(kind)
-    return kind if kind == "cpu" else str(device)
-
-
-def label(device: Device) -> str:
+def label(device: Place) -> str:
     return f"GPU {device}" if isinstance(device, int) else "CPU" if device == "cpu" else device
 
 
@@ -46,13 +35,15 @@ def format_size(size: float) -> str:
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
 
 
-def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Iterable[Any] = ()) -> dict[Device, int]:
+def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Iterable[Any] = ()) -> dict[Place, int]:
     """`max_memory` may also be text such as "0=24GiB,cpu=64GiB". Without it, `loaded` models count as free memory."""
     if max_memory is None:
         free = free_memory([weight for model in loaded for weight in weights_of(model)])
         # Upstream has taken the margin from the CPU's.
         return {canonical(device): int(size * (1 - MARGIN * (device != "cpu"))) for device, size in free.items()}
-    budgets: dict[Device, int] = {}
+    if not isinstance(max_memory, (str, Mapping)):
+        raise ValueError(f"`max_memory` must give a size for each device, like {{0: '24GiB'}}, but is {max_memory!r}.")
+    budgets: dict[Place, int] = {}
     for name, size in _pairs(max_memory) if isinstance(max_memory, str) else max_memory.items():
         device = canonical(parse_device(name, "`max_memory`"))
         if device in budgets:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ..placement.blocks import entry_for
+from ..placement.blocks import entry_for, tied_parts
+from ..placement.parsed_map import main_among
+from ..placement.places import Place, in_order
 from .footprint import Footprint
-from .memory import Device
-from .usage import main_device
 from .workload import Workload
 
 
@@ -35,15 +35,13 @@ class Group:
 class Packer:
     def __init__(self, footprint: Footprint, workload: Workload) -> None:
         self.footprint, self.rows = footprint, workload.rows
-        leaders = list(range(len(footprint.parts)))
-        for pair in footprint.tied.items():
-            first, second = sorted(leaders[footprint.home_of(name)] for name in pair)
-            leaders = [first if leader == second else leader for leader in leaders]
-        groups: dict[int, Group] = {}
+        tied = tied_parts(footprint.model, [part.name for part in footprint.parts])
+        self.groups = [Group(names) for names in tied]
+        group_of = {name: group for group in self.groups for name in group.names}
         self.experts: list[Group] = []
-        for leader, part, need in zip(leaders, footprint.parts, footprint.needs(workload)):
-            group, experts = groups.setdefault(leader, Group()), Group(working=need.working, early=need.early)
-            group.names.append(part.name)
+        for part, need in zip(footprint.parts, footprint.needs(workload)):
+            group = group_of[part.name]
+            experts = Group(working=need.working, early=need.early)
             group.size += sum(part.weights.values())
             group.held, group.working = group.held + need.cache + need.surplus, max(group.working, need.working)
             group.early = max(group.early, need.early)
@@ -55,18 +53,17 @@ class Packer:
                     experts.weights.append(name)
                     experts.size += size
             self.experts += [replace(experts, block=group)] * bool(experts.names)
-        self.groups = list(groups.values())
 
     @property
     def whole(self) -> int:
         """The bytes that the model needs on one device."""
         return sum(self.groups, Group()).total
 
-    def on_gpus(self, budgets: Mapping[Device, int]) -> dict[str, Device] | None:
+    def on_gpus(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
         """On the fewest GPUs, which cross the least, and as evenly as their budgets allow."""
         by_size = sorted(_gpus(budgets), key=lambda gpu: -budgets[gpu])
         for count in range(1, len(by_size) + 1):
-            for order in (sorted(by_size[:count], key=str), by_size[:count]):
+            for order in (in_order(by_size[:count]), by_size[:count]):
                 if device_map := _fill(self.groups, {gpu: budgets[gpu] for gpu in order}):
                     low, high = 0.0, 1.0
                     for _ in range(12):
@@ -76,18 +73,18 @@ class Packer:
                     return device_map
         return None
 
-    def with_offload(self, budgets: Mapping[Device, int]) -> dict[str, Device] | None:
+    def with_offload(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
         """Offloads no more than it must. Without room on a GPU even then, the CPU computes."""
-        for gpus in ([sorted(_gpus(budgets), key=str)] if _gpus(budgets) else []) + [["cpu"] * ("cpu" in budgets)]:
+        for gpus in ([in_order(_gpus(budgets))] if _gpus(budgets) else []) + [["cpu"] * ("cpu" in budgets)]:
             allowed = ["cpu"] if self.footprint.offloading.needs_pinning else ["cpu", "disk"]
-            stores: dict[Device, int] = {
+            stores: dict[Place, int] = {
                 store: budgets[store] for store in allowed if store in budgets and store not in gpus
             }
             if gpus and (device_map := self._offloading({gpu: budgets[gpu] for gpu in gpus}, stores)):
                 return device_map
         return None
 
-    def _offloading(self, gpus: dict[Device, int], stores: dict[Device, int]) -> dict[str, Device] | None:
+    def _offloading(self, gpus: dict[Place, int], stores: dict[Place, int]) -> dict[str, Place] | None:
         offloading = self.footprint.offloading
         resident = {group: replace(group) for group in self.groups}
         stored: list[Group] = []
@@ -104,7 +101,7 @@ class Packer:
                 working, early = (room and room + load for room in (group.working, group.early))
                 fetching += replace(group, size=staying, working=working, early=early)
             placed = _fill(resident.values(), gpus, fetching)
-            if placed and main_device(set(placed.values())) == next(iter(gpus)):
+            if placed and main_among(placed.values()) == next(iter(gpus)):
                 # The disk gets those that a token reads least of.
                 in_stores = _fill(reversed(stored), stores)
                 return None if in_stores is None else placed | dict(reversed(in_stores.items()))
@@ -130,13 +127,13 @@ class Packer:
         )
 
 
-def _gpus(budgets: Mapping[Device, int]) -> list[Device]:
+def _gpus(budgets: Mapping[Place, int]) -> list[Place]:
     return [device for device, size in budgets.items() if device not in ("cpu", "disk") and size > 0]
 
 
-def _fill(groups: Iterable[Group], budgets: dict[Device, int], first: Group | None = None) -> dict[str, Device] | None:
+def _fill(groups: Iterable[Group], budgets: dict[Place, int], first: Group | None = None) -> dict[str, Place] | None:
     """Fills the devices in turn. `first` is on the first already."""
-    device_map: dict[str, Device] = {}
+    device_map: dict[str, Place] = {}
     devices, used = list(budgets), first or Group()
     for group in groups:
         while devices and (used + group).total > budgets[devices[0]]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..placement.blocks import cut_blocks, tied_groups
+from ..placement.parsed_map import DeviceMap
+from ..placement.places import Place, in_order
 from ..placement.planned_maps import PlannedMap
 from .footprint import Footprint
-from .memory import Device
 from .rendering import render
 from .usage import Layout, Usage
 from .workload import Workload
@@ -22,24 +23,27 @@ class PlacementPlan:
     def __init__(
         self,
         target: Footprint,
-        device_map: dict[str, Device],
+        device_map: DeviceMap,
         draft: Footprint | None,
-        assistant_device_map: dict[str, Device] | None,
-        budgets: Mapping[Device, int],
+        assistant_device_map: dict[str, Place] | None,
+        budgets: Mapping[Place, int],
         workload: Workload,
         suggested_chunk: int | None = None,
     ) -> None:
-        self.device_map, self.assistant_device_map = PlannedMap(device_map), assistant_device_map
+        written = DeviceMap.of(device_map.written)
+        self.device_map = PlannedMap(written.entries)
+        self.assistant_device_map = assistant_device_map
         layout = Layout(target, device_map)
         usage, fetched = layout.usage(workload), layout.fetched(workload)
         uses_ram = layout.main != "cpu" and "cpu" in layout.places.values()
         self.device_map.offload_pinned = uses_ram and target.offloading.needs_pinning
         self.device_map.last_device = layout.computes_on(next(iter(target.parts[-1].weights)))
-        draft_usage = Layout(draft, assistant_device_map).usage(workload) if draft and assistant_device_map else {}
+        draft_usage = {}
+        if draft and assistant_device_map:
+            draft_usage = Layout(draft, DeviceMap.of(assistant_device_map)).usage(workload)
 
         devices = []
-        # GPUs by index, then the CPU, then the disk.
-        for device in sorted({*budgets, *usage, *draft_usage}, key=lambda device: (isinstance(device, str), device)):
+        for device in in_order({*budgets, *usage, *draft_usage}):
             own, drafts, budget = usage.get(device, Usage()), draft_usage.get(device, Usage()), budgets.get(device, 0)
             sizes = {name: getattr(own, name) + getattr(drafts, name) for name in ("weights", "cache", "working")}
             free = budget - own.total - drafts.total
@@ -62,13 +66,11 @@ class PlacementPlan:
             "can_pin": uses_ram and isinstance(layout.main, int) and usage["cpu"].total <= budgets.get("cpu", 0),
             "devices": devices,
             "crossings": [dict(zip(("from", "to", "before"), crossing)) for crossing in layout.crossings()],
-            "cut_blocks": list(cut_blocks(target.model, device_map)),
-            "tied_apart": [
-                group for group in tied_groups(target.model) if len({layout.written[n] for n in group}) > 1
-            ],
+            "cut_blocks": list(cut_blocks(target.model, device_map.entries)),
+            "tied_apart": [names for names in tied_groups(target.model) if _are_apart(names, written)],
         }
 
-    def free(self) -> dict[Device, int]:
+    def free(self) -> dict[Place, int]:
         """The bytes that are left on each device. Less than 0 where it overflows."""
         return {row["device"]: row["free"] for row in self.to_dict()["devices"]}
 
@@ -78,3 +80,8 @@ class PlacementPlan:
 
     def __repr__(self) -> str:
         return render(self.to_dict())
+
+
+def _are_apart(names: list[str], device_map: DeviceMap) -> bool:
+    """Whether the map gives these weights several places. One that it leaves out joins the others."""
+    return len({device_map.place_of(name) for name in names} - {None}) > 1

@@ -8,20 +8,21 @@ from typing import Any
 from torch import nn
 
 from ..generation.configuration_utils import GenerationConfig
-from ..placement.device_maps import checked_entries, parsed
+from ..placement.parsed_map import DeviceMap
+from ..placement.places import Place
 from ..utils import requires_backends
 from .empty_model import parse_dtype
 from .footprint import Footprint
-from .memory import Device, budgets_from, canonical, format_size, label
+from .memory import budgets_from, format_size, label
 from .packing import Packer
 from .plan import PlacementPlan
 from .workload import Workload
 
 
-Budgets = Mapping[Device, int]
+Budgets = Mapping[Place, int]
 # Chunks to suggest, from the fastest
 CHUNKS = [2**power for power in range(13, 3, -1)]
-Maps = tuple[dict[str, Device], dict[str, Device] | None]
+Maps = tuple[dict[str, Place], dict[str, Place] | None]
 
 
 def plan_placement(
@@ -95,7 +96,7 @@ def plan_placement(
     chunk = None
     if on_gpu and not _is_on_gpus(maps):
         chunk = _largest_chunk(target, workload, lambda each: _is_on_gpus(_plan(target, draft, budgets, each)))
-    return PlacementPlan(target, maps[0], draft, maps[1], budgets, workload, chunk)
+    return PlacementPlan(target, DeviceMap.of(maps[0]), draft, maps[1], budgets, workload, chunk)
 
 
 def _is_on_gpus(maps: Maps | None) -> bool:
@@ -122,7 +123,7 @@ def _plan(target: Footprint, draft: Footprint | None, budgets: Budgets, workload
     return None
 
 
-def _arrangements(packer: Packer, budgets: Budgets, need: int) -> Iterator[tuple[Callable, Device | None, Budgets]]:
+def _arrangements(packer: Packer, budgets: Budgets, need: int) -> Iterator[tuple[Callable, Place | None, Budgets]]:
     """From the best to the worst: how to pack the target, where a draft of `need` bytes goes, and what is left."""
     if not need:
         yield from ((pack, None, budgets) for pack in (packer.on_gpus, packer.with_offload))
@@ -142,15 +143,14 @@ def _explain(
 ) -> PlacementPlan:
     if not isinstance(device_map, Mapping) or not device_map:
         raise ValueError('A device map must give a device for each module, like {"model": 0, "lm_head": 1}.')
-    written = {entry: canonical(device) for entry, device in parsed(target.model, device_map).items()}
-    checked_entries(target.model, written)
-    plan = PlacementPlan(target, written, None, None, budgets, workload)
+    parsed = DeviceMap.parse(target.model, device_map)
+    plan = PlacementPlan(target, parsed, None, None, budgets, workload)
     if draft is None:
         return plan
     # The draft goes where the map leaves the most room, on a GPU if it fits on one.
     need, free = Packer(draft, workload).whole, plan.free()
     host = max(budgets.keys() - {"disk"}, key=lambda device: (free[device] >= need and device != "cpu", free[device]))
-    return PlacementPlan(target, written, draft, {"": host}, budgets, workload)
+    return PlacementPlan(target, parsed, draft, {"": host}, budgets, workload)
 
 
 def _shortfall(target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload) -> str:

@@ -1,13 +1,13 @@
 """The memory that a model takes on each device under a map, and where its activations cross."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ..placement.blocks import entry_for, tied_groups
+from ..placement.parsed_map import DeviceMap
+from ..placement.places import Place
 from .footprint import Footprint
-from .memory import Device
 from .workload import Workload
 
 
@@ -23,30 +23,26 @@ class Usage:
         return self.weights + self.cache + self.working
 
 
-def main_device(devices: set[Device]) -> Device:
-    """Where accelerate computes with offloaded weights."""
-    return min(devices - {"cpu", "disk"}, key=str, default="cpu")
-
-
 class Layout:
-    """`device_map` must have canonical devices, and a place for every parameter."""
+    def __init__(self, footprint: Footprint, device_map: DeviceMap) -> None:
+        self.footprint = footprint
+        self.device_map = device_map
+        self.main = device_map.main
+        self.places = {name: self._home_of([name]) for part in footprint.parts for name in part.weights}
+        for names in tied_groups(footprint.model):
+            self.places |= dict.fromkeys(names, self._home_of(names))
 
-    def __init__(self, footprint: Footprint, device_map: Mapping[str, Device]) -> None:
-        self.footprint, self.main = footprint, main_device(set(device_map.values()))
-        entries = {name: entry_for(name, device_map) for part in footprint.parts for name in part.weights}
-        self.written = {name: self.main if entry is None else device_map[entry] for name, entry in entries.items()}
-        # Tied weights are one tensor, which accelerate takes from the first name that it finds in memory.
-        self.places = dict(self.written)
-        for group in tied_groups(footprint.model):
-            home = min(sorted(group), key=lambda name: self.written[name] in ("cpu", "disk"))
-            self.places |= dict.fromkeys(group, self.written[home])
+    def _home_of(self, names: list[str]) -> Place:
+        """A buffer that the map leaves out is on the main device."""
+        home = self.device_map.home_of(names)
+        return self.main if home is None else home
 
-    def computes_on(self, weight: str) -> Device:
-        return self.main if self.places[weight] in ("cpu", "disk") else self.places[weight]
+    def computes_on(self, weight: str) -> Place:
+        return self.device_map.computes_on(self.places[weight])
 
-    def usage(self, workload: Workload) -> dict[Device, Usage]:
-        usage: dict[Device, Usage] = defaultdict(Usage)
-        rooms: dict[Device, list[tuple[int, int]]] = defaultdict(list)
+    def usage(self, workload: Workload) -> dict[Place, Usage]:
+        usage: dict[Place, Usage] = defaultdict(Usage)
+        rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         offloading = self.footprint.offloading
         for part, (cache, surplus, working, early) in zip(self.footprint.parts, self.footprint.needs(workload)):
             offloaded = [name for name in part.weights if self.places[name] != self.computes_on(name)]
@@ -72,15 +68,15 @@ class Layout:
             usage[device].working = max(usage[device].working + working, early - usage[device].cache)
         return usage
 
-    def fetched(self, workload: Workload) -> dict[Device, int]:
+    def fetched(self, workload: Workload) -> dict[Place, int]:
         """The bytes per decoded token that come from "cpu" and from "disk"."""
-        fetched: dict[Device, float] = {"cpu": 0, "disk": 0}
+        fetched: dict[Place, float] = {"cpu": 0, "disk": 0}
         for name, place in self.places.items():
             if place != self.computes_on(name):
                 fetched[place] += self.footprint.offloading.fetched(name, workload.rows)
         return {place: round(size / workload.batch_size) for place, size in fetched.items()}
 
-    def crossings(self) -> list[tuple[Device, Device, str]]:
+    def crossings(self) -> list[tuple[Place, Place, str]]:
         """From where, to where, and before which part."""
         path = [(self.computes_on(name), part.name) for part in self.footprint.parts for name in part.weights]
         return [(here, there, name) for (here, _), (there, name) in pairwise(path) if here != there]

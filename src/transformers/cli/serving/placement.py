@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...placement.device_maps import checked_entries, parsed
+from ...placement.parsed_map import DeviceMap, main_among
+from ...placement.places import Place
 from ...planning.empty_model import GENERATING, EmptyModel
 from ...planning.planner import plan_placement
 from ...utils import CONFIG_NAME, cached_file, logging
@@ -57,11 +58,11 @@ class Placement:
 
         # The draft comes first, so that an automatic map sees only the memory that it leaves.
         if draft_id is not None:
-            draft_map = draft_map or {"": _first_device(device_map, budgets)}
+            draft_map = draft_map or {"": _main_device(device_map, budgets)}
             draft_options = progress | options if len(draft_map) > 1 else progress
             with blaming(self.draft_flag, Exception):
                 draft = load_draft(self.loader, draft_id, draft_map, **draft_options)
-            if budgets and (host := _first_device(draft_map, None)) in budgets:
+            if budgets and (host := _main_device(draft_map, None)) in budgets:
                 budgets = budgets | {host: max(budgets[host] - draft.get_memory_footprint(), 0)}
         if budgets:
             options["max_memory"] = budgets
@@ -92,7 +93,7 @@ class Placement:
     def _check_map(self, model: Any, device_map: Any, flag: str) -> None:
         if model is not None and isinstance(device_map, dict):
             with blaming(flag):
-                checked_entries(model, parsed(model, device_map))
+                DeviceMap.parse(model, device_map)
 
     def _arranged(self, model_id: str, draft_id: str | None) -> tuple[Any, Any, dict[Any, int] | None]:
         """The two maps, and the budgets if `from_pretrained` is still to apply them."""
@@ -156,8 +157,8 @@ def _plannable(loader: ModelLoader, model_id: str) -> str | None:
     return repo if revision in (None, "main") else os.path.dirname(cached_file(repo, CONFIG_NAME, revision=revision))
 
 
-def _first_device(device_map: Any, budgets: dict[Any, int] | None) -> Any:
-    """The first accelerator that the model will use, or else the CPU."""
-    present = range(torch.accelerator.device_count())
-    devices = device_map.values() if isinstance(device_map, dict) else budgets or present
-    return next((device for device in devices if device not in ("cpu", "disk")), "cpu")
+def _main_device(device_map: dict[str, Place] | str, budgets: dict[Place, int] | None) -> Place:
+    """That of a map, or for a strategy such as "auto" the first accelerator that it may use."""
+    if isinstance(device_map, dict):
+        return main_among(device_map.values())
+    return main_among(budgets or range(torch.accelerator.device_count()))
