@@ -3,15 +3,16 @@ Mends the maps of "auto" and its kin. Balancing caps each GPU's share, and a gre
 reason to offload, or to leave a GPU idle.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from .blocks import OFFLOADED, tied_parts
+from .blocks import OFFLOADED, ancestry, tied_parts
 from .parsed_map import main_among
+from .places import Place
 
 
 def usable(free: dict[Any, Any], strategy: str) -> dict[Any, int]:
@@ -121,14 +122,30 @@ def _places_of_parts(model: Any, device_map: dict[str, Any]) -> dict[str, Any]:
     return {part: place for entry, place in device_map.items() for part in _parts(model, entry, modules.get(entry))}
 
 
-def _merged(model: Any, parts: dict[str, Any]) -> dict[str, Any]:
-    """One entry for a module whose parts are together, since only a module's hook can offload its own weights."""
-    from accelerate.utils.modeling import clean_device_map
+def _merged(model: nn.Module, parts: dict[str, Place]) -> dict[str, Place]:
+    """
+    One entry for a module whose parts are together, since only a module's hook can offload its own weights.
 
+    It gives what accelerate's `clean_device_map` does, which reads the whole map once for each entry.
+    """
     if len(set(parts.values())) == 1:
         return {"": next(iter(parts.values()))}
-    has_unplaced_weights = getattr(model, "_no_placement_params", None) is not None
-    return parts if has_unplaced_weights else clean_device_map(parts)
+    if getattr(model, "_no_placement_params", None) is not None:  # a module's entry would place them too
+        return parts
+    places_in: dict[str, list[Place]] = defaultdict(list)
+    for part, place in parts.items():
+        for ancestor in ancestry(part):
+            places_in[ancestor].append(place)
+    together = {name for name, places in places_in.items() if len(places) > 1 and len(set(places)) == 1}
+
+    single: dict[str, Place] = {}
+    merged: dict[str, Place] = {}
+    for part, place in parts.items():
+        if modules := [ancestor for ancestor in ancestry(part) if ancestor in together]:
+            merged[modules[-1]] = place
+        else:
+            single[part] = place
+    return single | merged
 
 
 def _parts(model: Any, name: str, module: Any) -> Iterator[str]:

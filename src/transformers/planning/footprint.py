@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .empty_model import EmptyModel
 from .expert_copies import expert_copies
-from .layer_memory import FLOAT32, LayerMemory, block_memory
+from .layer_memory import FLOAT32, CacheLayer, LayerMemory, block_memory, cache_layers
 from .offloading import Offloading
 from .replaying import graph_pools, static_cache
 from .tracing import Traced, Tracer, image_shape, keeps_last_logits
@@ -49,6 +50,7 @@ class Footprint:
         self.name = (source.name_or_path or type(source).__name__) if isinstance(source, nn.Module) else str(source)
         self.empty = EmptyModel(source, dtype, quantization_config)
         self.model, self.offloading = self.empty.model, Offloading(self.empty)
+        self._size = sum(self.empty.sizes.values())
         self.dtype = self.model.config.dtype
         self.config = self.model.config.get_text_config(decoder=True)
         self._decoder_modules = self.empty.decoder_modules() if self.model.can_generate() else set()
@@ -117,8 +119,7 @@ class Footprint:
         if packed := [self.model.get_parameter(name) for name in part.weights if name in self.empty.packed]:
             size += max(self._unpacked(weight, tokens) for weight in packed)
         if part.layer and workload.on_gpu and not any(weight.ndim == 3 for weight in packed):
-            total = sum(self.empty.sizes.values())
-            size += expert_copies(self._modules[part.name], self.config, tokens, total)
+            size += expert_copies(self._modules[part.name], self.config, tokens, self._size)
         hidden = self.dtype.itemsize * (getattr(self.config, "hidden_size", None) or 0)
         if config.is_encoder_decoder and part.layer and part.layer.cross_key_values:
             size += workload.rows * hidden * (part.layer.encoder_length or self.length(workload))
@@ -167,6 +168,10 @@ class Footprint:
         index = int(name.rpartition(".")[2])
         has_cache = block in self._decoder_modules and index < self.config.num_hidden_layers
         has_encoder = self.model.config.is_encoder_decoder
-        return block_memory(
-            block, self.config if has_cache else config, self.dtype, index if has_cache else None, has_encoder
-        )
+        if has_cache:
+            return block_memory(block, self.config, self.dtype, self._cache_layers[index], has_encoder)
+        return block_memory(block, config, self.dtype, None, has_encoder)
+
+    @cached_property
+    def _cache_layers(self) -> list[CacheLayer]:
+        return cache_layers(self.config)

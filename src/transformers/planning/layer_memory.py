@@ -1,11 +1,12 @@
 """What one block needs besides its weights, from its config: its cache, and a bound for when it cannot be traced."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..cache_utils import get_layer_types_and_kwargs
+from ..configuration_utils import PreTrainedConfig
 from ..placement.attention_kernels import fuses_grouped_queries
 from .workload import Workload
 
@@ -53,9 +54,27 @@ class LayerMemory:
         return (self.activations + per_pair * keys) * count + self.key_values * length + 4 * self.state
 
 
-def block_memory(block: nn.Module, config: Any, dtype: Any, layer_index: int | None, has_encoder: bool) -> LayerMemory:
-    """`config` is that of the block's stack. `layer_index` is its index in the cache, or None outside the decoder."""
-    layer, itemsize = config if layer_index is None else config.per_layer_config[layer_index], dtype.itemsize
+class CacheLayer(NamedTuple):
+    """The layer of the cache that a block of the decoder has."""
+
+    position: int
+    kind: str  # such as "full_attention"
+    window: int | None
+
+
+def cache_layers(config: PreTrainedConfig) -> list[CacheLayer]:
+    """Those of the decoder that has this config."""
+    kinds, settings = get_layer_types_and_kwargs(config)
+    windows = [each.get("sliding_window") for each in settings]
+    return [CacheLayer(position, kind, window) for position, (kind, window) in enumerate(zip(kinds, windows))]
+
+
+def block_memory(
+    block: nn.Module, config: Any, dtype: Any, cached: CacheLayer | None, has_encoder: bool
+) -> LayerMemory:
+    """`config` is that of the block's stack. `cached` is None outside the decoder."""
+    layer = config if cached is None else config.per_layer_config[cached.position]
+    itemsize = dtype.itemsize
     hidden = getattr(layer, "hidden_size", None) or max(
         weight.shape[-1] for weight in block.parameters() if weight.ndim
     )
@@ -73,13 +92,12 @@ def block_memory(block: nn.Module, config: Any, dtype: Any, layer_index: int | N
         "lacks_kernel": is_grouped and not fuses_grouped_queries(dtype, 64),
     }
     audio_length = getattr(config, "max_source_positions", None)
-    if layer_index is None:
+    if cached is None:
         side, patch = getattr(config, "image_size", None), getattr(config, "patch_size", None)
         patches = (side // patch) ** 2 + 1 if isinstance(side, int) and isinstance(patch, int) else None
         return LayerMemory(activations=activations, heads=heads, fixed_length=audio_length or patches, **attention)
 
-    kinds, settings = get_layer_types_and_kwargs(config)
-    kind = kinds[layer_index]
+    kind = cached.kind
     state = _state_bytes(block, itemsize) if kind in ("conv", "linear_attention") or "hybrid" in kind else 0
     key_values = (
         itemsize * _key_value_width(block, layer)
@@ -88,7 +106,7 @@ def block_memory(block: nn.Module, config: Any, dtype: Any, layer_index: int | N
     )
     return LayerMemory(
         key_values=key_values,
-        window=settings[layer_index].get("sliding_window"),
+        window=cached.window,
         cross_key_values=key_values * has_encoder,
         state=state,
         activations=activations + bool(state) * CHUNK_COPIES * FLOAT32 * widest,

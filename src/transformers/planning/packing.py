@@ -1,35 +1,13 @@
 """Chooses a device for each part of one model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ..placement.blocks import entry_for, tied_parts
-from ..placement.parsed_map import main_among
 from ..placement.places import Place, in_order
 from .footprint import Footprint
+from .groups import Group, GroupSums
 from .workload import Workload
-
-
-@dataclass(eq=False)
-class Group:
-    """Entries of a map that go to one device: parts whose weights are tied, or the routed experts of a block."""
-
-    names: list[str] = field(default_factory=list)
-    weights: list[str] = field(default_factory=list)
-    size: int = 0
-    held: int = 0  # the cache
-    working: int = 0
-    early: int = 0
-    # For experts, where they are unless offloaded
-    block: "Group | None" = None
-
-    def __add__(self, other: "Group") -> "Group":
-        working, early = max(self.working, other.working), max(self.early, other.early)
-        return Group(size=self.size + other.size, held=self.held + other.held, working=working, early=early)
-
-    @property
-    def total(self) -> int:
-        return self.size + max(self.held + self.working, self.early)
 
 
 class Packer:
@@ -41,18 +19,21 @@ class Packer:
         self.experts: list[Group] = []
         for part, need in zip(footprint.parts, footprint.needs(workload)):
             group = group_of[part.name]
-            experts = Group(working=need.working, early=need.early)
+            experts = Group(working=need.working, early=need.early, block=group)
             group.size += sum(part.weights.values())
-            group.held, group.working = group.held + need.cache + need.surplus, max(group.working, need.working)
+            group.held += need.cache + need.surplus
+            group.working = max(group.working, need.working)
             group.early = max(group.early, need.early)
             for name, size in part.weights.items():
                 if (entry := entry_for(name, footprint.offloading.experts)) is None or not part.layer:
                     group.weights.append(name)
                 else:
-                    experts.names += [entry] * (entry not in experts.names)
+                    if entry not in experts.names:
+                        experts.names.append(entry)
                     experts.weights.append(name)
                     experts.size += size
-            self.experts += [replace(experts, block=group)] * bool(experts.names)
+            if experts.names:
+                self.experts.append(experts)
 
     @property
     def whole(self) -> int:
@@ -85,27 +66,37 @@ class Packer:
         return None
 
     def _offloading(self, gpus: dict[Place, int], stores: dict[Place, int]) -> dict[str, Place] | None:
+        """Offloads one group after another until the rest fit. The first of `gpus` is the main one."""
         offloading = self.footprint.offloading
-        resident = {group: replace(group) for group in self.groups}
+        resident = _Resident(self.groups)
         stored: list[Group] = []
+        # What is offloaded computes on the main GPU, and has its cache there.
         fetching = Group()
-        for group in [None, *self._cheapest_first()]:
-            if group is not None:
-                if group.block is None:
-                    del resident[group]
-                else:
-                    resident[group.block].size -= group.size
-                stored.append(Group(group.names, size=sum(map(offloading.stored, group.weights))))
-                # What is offloaded computes on the first GPU, and has its cache there.
-                load, staying = self.footprint.load_room(group.weights), sum(map(offloading.staying, group.weights))
-                working, early = (room and room + load for room in (group.working, group.early))
-                fetching += replace(group, size=staying, working=working, early=early)
-            placed = _fill(resident.values(), gpus, fetching)
-            if placed and main_among(placed.values()) == next(iter(gpus)):
-                # The disk gets those that a token reads least of.
-                in_stores = _fill(reversed(stored), stores)
-                return None if in_stores is None else placed | dict(reversed(in_stores.items()))
-        return None
+        candidates = iter(self._cheapest_first())
+        while not resident.fits(gpus, fetching):
+            group = next(candidates, None)
+            if group is None:
+                return None
+            resident.remove(group)
+            stored.append(Group(group.names, size=sum(map(offloading.stored, group.weights))))
+            fetching += self._when_offloaded(group)
+
+        on_gpus = _fill(resident.groups(), gpus, fetching)
+        # The disk gets those that a token reads least of.
+        in_stores = _fill(reversed(stored), stores)
+        if on_gpus is None or in_stores is None:
+            return None
+        return on_gpus | dict(reversed(in_stores.items()))
+
+    def _when_offloaded(self, group: Group) -> Group:
+        """What `group` still takes on the main GPU."""
+        load = self.footprint.load_room(group.weights)
+        return Group(
+            size=sum(map(self.footprint.offloading.staying, group.weights)),
+            held=group.held,
+            working=group.working + load if group.working else 0,
+            early=group.early + load if group.early else 0,
+        )
 
     def _cheapest_first(self) -> list[Group]:
         """By the share of itself that a token fetches. Of equals the first, which then adds no crossing."""
@@ -121,10 +112,44 @@ class Packer:
             return all(map(offloading.is_possible, group.weights)) and any(map(offloading.stored, group.weights))
 
         experts = list(filter(may_leave, self.experts))
-        anchored = {group.block for group in self.experts if group not in experts}
+        anchored = {group.block for group in self.experts if not may_leave(group)}
         return sorted(
             [*(group for group in self.groups if may_leave(group) and group not in anchored), *experts], key=cost
         )
+
+
+class _Resident:
+    """The groups that are not offloaded, in the order in which they run."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._indices = {group: index for index, group in enumerate(groups)}
+        self._row: list[Group | None] = list(groups)
+        self._sums = GroupSums(groups)
+        self._first = 0  # the index of the first that is left
+
+    def groups(self) -> list[Group]:
+        return [group for group in self._row if group is not None]
+
+    def remove(self, group: Group) -> None:
+        """Takes out a whole group, or the experts of one."""
+        index = self._indices[group.block or group]
+        rest = None
+        if group.block is not None:
+            rest = replace(group.block, size=self._sums[index].size - group.size)
+        self._row[index] = rest
+        self._sums[index] = rest or Group()
+        while self._first < len(self._row) and self._row[self._first] is None:
+            self._first += 1
+
+    def fits(self, budgets: dict[Place, int], fetching: Group) -> bool:
+        """Whether `_fill` places them all, with some on the first device, which is the main one only then."""
+        first_budget, *other_budgets = budgets.values()
+        end = self._sums.end_of_fit(self._first, first_budget, fetching)
+        if end == self._first:
+            return False
+        for budget in other_budgets:
+            end = self._sums.end_of_fit(end, budget, Group())
+        return end == len(self._row)
 
 
 def _gpus(budgets: Mapping[Place, int]) -> list[Place]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from ..placement.blocks import entry_for, tied_groups
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place
-from .footprint import Footprint
+from .footprint import Footprint, Part
 from .workload import Workload
 
 
@@ -45,28 +45,35 @@ class Layout:
         rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         offloading = self.footprint.offloading
         for part, (cache, surplus, working, early) in zip(self.footprint.parts, self.footprint.needs(workload)):
-            offloaded = [name for name in part.weights if self.places[name] != self.computes_on(name)]
+            offloaded = []
             for name, size in part.weights.items():
-                if name in offloaded:
+                if self.places[name] != self.computes_on(name):
+                    offloaded.append(name)
                     usage[self.places[name]].weights += offloading.stored(name)
                     size = offloading.staying(name)
                 usage[self.computes_on(name)].weights += size
-            # Experts that are apart from their block are listed by their own name.
-            home = self.places[next(iter(part.weights))]
-            for name in part.weights:
-                entry = entry_for(name, offloading.experts) if self.places[name] != home else None
-                if (entry or part.name) not in (listed := usage[self.places[name]].parts):
-                    listed.append(entry or part.name)
+            for place, label in self._labels(part):
+                usage[place].parts.append(label)
             devices = list(dict.fromkeys(map(self.computes_on, part.weights)))
             usage[devices[0]].cache += cache
             usage[devices[0]].working += surplus
             for device in devices:
-                load = self.footprint.load_room(offloaded) * (device == self.main)
+                load = self.footprint.load_room(offloaded) if device == self.main else 0
                 rooms[device].append((0, early + load) if early else (working + load, 0))
         for device, sizes in rooms.items():
             working, early = map(max, zip(*sizes))
             usage[device].working = max(usage[device].working + working, early - usage[device].cache)
         return usage
+
+    def _labels(self, part: Part) -> list[tuple[Place, str]]:
+        """Each place of `part`, with its name there. Experts that are apart from their block go by their own."""
+        home = self.places[next(iter(part.weights))]
+        labels: dict[tuple[Place, str], None] = {}
+        for name in part.weights:
+            place = self.places[name]
+            experts = entry_for(name, self.footprint.offloading.experts) if place != home else None
+            labels[place, experts or part.name] = None
+        return list(labels)
 
     def fetched(self, workload: Workload) -> dict[Place, int]:
         """The bytes per decoded token that come from "cpu" and from "disk"."""
