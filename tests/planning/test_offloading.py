@@ -12,7 +12,7 @@ import transformers
 from transformers import BitsAndBytesConfig, plan_placement
 
 from ..placement.test_offload import assert_same_logits
-from ..placement_utils import on, scratch_folder, tiny_inputs, tiny_model
+from ..placement_utils import DECODER, build, on, scratch_folder, tiny_inputs, tiny_model
 from .test_planner import GIB, LLAMA_70B, config_only, need, saved
 
 
@@ -25,6 +25,19 @@ LLAMA_8B = LLAMA_70B | {
 }
 QWEN3_30B = {"num_hidden_layers": 48, "head_dim": 128, "num_experts": 128, "dtype": "bfloat16"}
 CARD = {0: "24GiB", "cpu": "128GiB"}
+
+
+def tiny_dbrx(d_model):
+    experts = {"hidden_size": d_model, "ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 2}
+    attention = {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}
+    sizes = {"vocab_size": DECODER["vocab_size"], "d_model": d_model, "n_layers": 2, "n_heads": 2}
+    return build("DbrxForCausalLM", ffn_config=experts, attn_config=attention, **sizes)
+
+
+def tiny_jetmoe(hidden_size):
+    """The experts of its attention are stacked a level below the module that is called `experts`."""
+    sizes = {"vocab_size": DECODER["vocab_size"], "hidden_size": hidden_size, "intermediate_size": 32}
+    return build("JetMoeForCausalLM", num_hidden_layers=2, num_key_value_heads=2, kv_channels=32, **sizes)
 
 
 def offloaded_in(plan):
@@ -60,6 +73,15 @@ def test_the_table_and_then_experts_leave_and_nothing_else():
     text = str(plan)
     assert f"{25e9 / fetched:.1f} tokens/s with offload_pinned" in text and "pass offload_pinned=True" in text
     assert f"model.layers.0-{len(experts) - 1}.mlp.experts" in text
+
+
+def test_a_token_of_dbrx_fetches_its_routed_experts_and_a_prompt_has_room_for_all():
+    model = tiny_dbrx(d_model=64)
+    whole = plan_placement(model, max_memory=CARD).to_dict()
+    offloaded = plan_placement(model, max_memory=CARD, device_map={"": 0, "*.experts": "cpu"}).to_dict()
+    layer = 8 * 3 * 128 * 64 * 4
+    assert offloaded["offloaded_bytes_per_token"] == 2 * layer * 2 // 8
+    assert offloaded["devices"][0]["working"] - whole["devices"][0]["working"] == layer
 
 
 def test_a_dense_model_gives_up_its_table_and_then_blocks():
@@ -112,12 +134,16 @@ def test_a_map_with_experts_in_ram_loads_without_a_warning():
         ("llama", {"hidden_size": 64}, ["model.embed_tokens", "model.layers.1"]),
         ("llama", {"hidden_size": 64, "tie_word_embeddings": True}, ["model.embed_tokens", "lm_head"]),
         ("mixtral", {"hidden_size": 64, "num_local_experts": 8}, ["*.experts"]),
+        ("dbrx", {"d_model": 64}, ["*.experts"]),
+        ("jetmoe", {"hidden_size": 64}, ["*.experts"]),
         ("bart", {"d_model": 128}, ["model.encoder.layers", "model.decoder.layers.1"]),
         ("nllb_moe", {"d_model": 64, "decoder_sparse_step": 1}, ["model.decoder.*.experts"]),
     ],
 )
 def test_bytes_per_token_are_those_that_cross(kind, sizes, entries, way):
-    folder = saved(reference := tiny_model(kind, **sizes))
+    builders = {"dbrx": tiny_dbrx, "jetmoe": tiny_jetmoe}
+    reference = builders[kind](**sizes) if kind in builders else tiny_model(kind, **sizes)
+    folder = saved(reference)
     plan = plan_placement(
         folder, None, CARD, device_map={"": 0} | dict.fromkeys(entries, way.replace("pinned", "cpu"))
     )

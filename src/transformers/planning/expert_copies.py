@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from ..integrations.moe import get_best_experts_implementation
+from ..placement.blocks import routed_experts_in
 
 
 def expert_copies(block: nn.Module, config: Any, tokens: int, model_size: int) -> int:
     """The most bytes of such copies in `block`, in a pass of up to `tokens` tokens."""
-    experts: Any = next((module for module in block.modules() if hasattr(module, "is_concatenated")), None)
+    # Upstream sets `is_concatenated` on the experts whose kernel it chooses.
+    experts: Any = next((each for each in routed_experts_in(block).values() if hasattr(each, "is_concatenated")), None)
     if experts is None or not hasattr(experts, "down_proj"):
         return 0
     top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2

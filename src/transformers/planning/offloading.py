@@ -1,12 +1,10 @@
 """What offloading a weight does: how much of it leaves the GPU, and how much of it a decoded token fetches."""
 
 import re
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..placement.blocks import entry_for, routed_experts_in
-from ..placement.offload.routing import has_row_per_expert
 from .empty_model import EmptyModel
 from .quantized import OFFLOADABLE, method_of
 
@@ -14,6 +12,7 @@ from .quantized import OFFLOADABLE, method_of
 # The encoder's keys and values are computed once, and then cached.
 CROSS_ATTENTION = re.compile(r"(encoder_attn|EncDecAttention|cross_attn)\.[kv](_proj)?\.")
 TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts", "top_k")
+EXPERT_COUNT = ("num_experts", "num_routed_experts", "total_experts", "moe_num_experts")
 
 
 class Offloading:
@@ -22,6 +21,7 @@ class Offloading:
         self.experts = routed_experts_in(model)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._generates = model.can_generate()
         self._decoding = empty.decoder_modules()
         is_bitsandbytes = bool(settings.get("load_in_4bit") or settings.get("load_in_8bit"))
         self._is_unpacked = bool(settings.get("llm_int8_enable_fp32_cpu_offload"))
@@ -54,7 +54,7 @@ class Offloading:
         path, weight = name.rpartition(".")[0], self._parameters.get(name)
         if weight is None or CROSS_ATTENTION.search(name):
             return 0
-        if self._empty.model.can_generate() and self._modules[path] not in self._decoding:
+        if self._generates and self._modules[path] not in self._decoding:
             return 0
         if self.is_table(name):
             return self._own(name) * min(rows / len(weight), 1)
@@ -69,15 +69,24 @@ class Offloading:
         """A tied weight is read through each of its names."""
         return self.stored(self._empty.model.all_tied_weights_keys.get(name, name))
 
-    def _routed_share(self, entry: str, owner: str, weight: Any) -> float:
+    def _routed_share(self, entry: str, owner: str, weight: Tensor) -> float:
+        """The share of a weight of the experts `entry` that one token reads. `owner` is its module."""
         experts, config = self.experts[entry], self._empty.model.config.get_text_config(decoder=True)
         if isinstance(experts, (nn.ModuleDict, nn.ModuleList)):
             count = sum(next(each.parameters(), None) is not None for each in experts.children())
-        elif owner == entry and has_row_per_expert(experts, weight):
-            count = len(weight)
         else:
-            return 1
+            count = _experts_stacked_in(weight, self._modules[owner])
         holders = [config, self._modules[entry.rpartition(".")[0]]]
         values = (getattr(holder, name, None) for name in TOP_K for holder in holders)
         # NLLB-MoE's router always takes two.
         return min(next((value for value in values if isinstance(value, int)), 2) / count, 1)
+
+
+def _experts_stacked_in(weight: Tensor, owner: nn.Module) -> int:
+    """How many experts have a slice of their own in `weight`. It is 1 if all read the whole of it."""
+    counts = [count for name in EXPERT_COUNT if isinstance(count := getattr(owner, name, None), int)]
+    if weight.ndim == 3 or (weight.ndim == 2 and getattr(owner, "has_bias", False)):
+        return len(weight) if len(weight) in counts else 1
+    if weight.ndim == 2 and hasattr(owner, "moe_num_experts"):  # DBRX's matrices, one below the other
+        return counts[-1]
+    return 1
