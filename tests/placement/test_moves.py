@@ -1,11 +1,13 @@
 """A loaded model goes from any placement to any other, and is then as if it had been loaded there."""
 
+import contextlib
 import copy
 import functools
 import gc
 import io
 import itertools
 import os
+import random
 import weakref
 from unittest import mock
 
@@ -13,14 +15,16 @@ import accelerate
 import peft
 import pytest
 import torch
-from accelerate.hooks import remove_hook_from_module
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 
 import simulated_gpus
 import transformers
 from simulated_gpus import memory
 from transformers import BitsAndBytesConfig, set_seed
+from transformers.placement.offload.disk import is_on_disk
 from transformers.placement.offload.pinned import is_pinned
 
+from ..interrupts import interrupt_at
 from ..placement_utils import (
     auto_memory,
     loss_and_gradients,
@@ -32,6 +36,7 @@ from ..placement_utils import (
     tiny_inputs,
     tiny_model,
 )
+from ..planning.test_scaling import calls_in
 from .test_offload import assert_same_logits
 
 
@@ -296,3 +301,79 @@ def test_deleting_it_frees_it(start):
     assert alive() is None
     if simulated_gpus.is_installed():  # a real GPU keeps cuBLAS's workspace
         assert [torch.cuda.memory_allocated(gpu) for gpu in (0, 1)] == before
+
+
+def whole_state(model):
+    """With the identity of the hooks left out, since a finished move has new ones."""
+    on_disk = [is_on_disk(weight) for weight in model.parameters()]
+    gradients = [(weight.grad.device, is_pinned(weight.grad)) for weight in model.parameters()]
+    return layout(model), attributes(model), on_disk, gradients
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [("cuda:1", "disk"), ("disk", "pinned"), ("pinned", "split"), ("offloaded", "gathered")]
+)
+def test_an_interrupt_at_any_line_leaves_the_old_placement_or_the_new(start, end):
+    reference = tiny_model("llama", num_hidden_layers=2, tie_word_embeddings=True)
+    ids = tiny_inputs(reference)["input_ids"]
+    model, folder = loaded(reference, start), scratch_folder()
+    _, gradients = loss_and_gradients(model, {"input_ids": ids, "labels": ids})
+
+    def move(placement):
+        if placement == "gathered":
+            return model.cuda(1)
+        return model.set_device_map(**arguments(reference, placement), offload_folder=folder)
+
+    old = whole_state(move(start))
+    with interrupt_at(None) as count:
+        move(end)
+    new = whole_state(model)
+    outcomes = set()
+    for line in random.Random(0).sample(range(1, count.lines), 40):
+        move(start)
+        with contextlib.suppress(KeyboardInterrupt), interrupt_at(line):
+            move(end)
+        assert whole_state(model) in (old, new), line
+        outcomes.add(whole_state(model) == old)
+        assert_same_logits(model, reference)
+        torch.testing.assert_close({name: weight.grad.cpu() for name, weight in model.named_parameters()}, gradients)
+    assert True in outcomes
+
+
+class Twice(ModelHook):
+    def post_forward(self, module, output):
+        return output * 2
+
+
+def patch_forward(module):
+    module.forward = lambda states, inner=module.forward: inner(states) * 2
+
+
+@pytest.mark.parametrize("start", ["cuda:1", "split", "offloaded"])
+@pytest.mark.parametrize("change", [patch_forward, lambda module: add_hook_to_module(module, Twice(), append=True)])
+def test_the_users_hooks_and_forwards_go_along(start, change):
+    reference = tiny_model("llama")
+    model = loaded(reference, start)
+    for each in (model, reference):
+        change(each.model.layers[1].mlp)
+        change(each.model.layers[3].mlp.up_proj)
+    for placement in ["disk", "cut", "pinned", "cuda:1", "offloaded"]:
+        assert_same_logits(model.set_device_map(**arguments(reference, placement)), reference)
+    ids = tiny_inputs(reference)["input_ids"]
+    torch.testing.assert_close(model.cpu()(ids).logits, reference(ids).logits)
+
+
+@pytest.mark.parametrize("work", ["offload", "cast", "gather"])
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_the_work_is_linear_in_the_number_of_tensors(place, work):
+    def calls(layers):
+        model = tiny_model("llama", num_hidden_layers=layers)
+        device_map = {"": 0} | {f"model.layers.{layer}": place for layer in range(1, layers)}
+        offload = functools.partial(model.set_device_map, device_map, offload_folder=scratch_folder())
+        if work == "offload":
+            return calls_in(offload)
+        return calls_in(offload().double if work == "cast" else offload().cpu)
+
+    calls(2)  # the first use imports modules
+    small, medium, large = map(calls, (4, 24, 44))
+    assert large - medium < 1.02 * (medium - small)
