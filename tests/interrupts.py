@@ -21,8 +21,7 @@ def interrupt_at(line):
     count = LineCount()
 
     def on_line(frame, event, _):
-        # Before the last line of a `with`, an interrupt skips `__exit__`. That is Python's own gap.
-        if event == "line" and not _is_with(frame):
+        if event == "line" and not _starts_a_cleanup(frame):
             count.lines += 1
             if count.lines == line:
                 raise KeyboardInterrupt
@@ -40,5 +39,7 @@ def interrupt_at(line):
         sys.settrace(previous)
 
 
-def _is_with(frame):
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+def _starts_a_cleanup(frame):
+    """Python handles no signal between a block and its `__exit__` or `finally`."""
+    before, line = (linecache.getline(frame.f_code.co_filename, frame.f_lineno - back).strip() for back in (1, 0))
+    return line.startswith("with ") or before == "finally:"

@@ -316,7 +316,7 @@ def whole_state(model):
 def test_an_interrupt_at_any_line_leaves_the_old_placement_or_the_new(start, end):
     reference = tiny_model("llama", num_hidden_layers=2, tie_word_embeddings=True)
     ids = tiny_inputs(reference)["input_ids"]
-    model, folder = loaded(reference, start), scratch_folder()
+    model, folder, logits = loaded(reference, start), scratch_folder(), reference(ids).logits
     _, gradients = loss_and_gradients(model, {"input_ids": ids, "labels": ids})
 
     def move(placement):
@@ -335,7 +335,7 @@ def test_an_interrupt_at_any_line_leaves_the_old_placement_or_the_new(start, end
             move(end)
         assert whole_state(model) in (old, new), line
         outcomes.add(whole_state(model) == old)
-        assert_same_logits(model, reference)
+        torch.testing.assert_close(model(ids.to(model.device)).logits.cpu(), logits, rtol=1e-3, atol=1e-3)
         torch.testing.assert_close({name: weight.grad.cpu() for name, weight in model.named_parameters()}, gradients)
     assert True in outcomes
 

@@ -10,6 +10,7 @@ import torch
 
 import simulated_gpus
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
+from transformers.placement.offload import pinned
 
 from ..matrices import matrix
 from ..placement_utils import loss_and_gradients, reloaded, scratch_folder, tiny_model
@@ -114,7 +115,7 @@ OPTIMIZERS = {
 
 
 def step(model, optimizer):
-    loss_and_gradients(model, BATCH)
+    loss_and_gradients(model, dict.fromkeys(BATCH, IDS.to(model.device)))
     optimizer.step()
 
 
@@ -179,7 +180,7 @@ def deep_model(way):
 @needs_counts
 @pytest.mark.parametrize("way,checkpointing,autocasts", matrix(WAYS, [None, "plain", "reentrant"], [False, True]))
 def test_a_lora_step_keeps_no_weights_on_the_gpu(way, checkpointing, autocasts, monkeypatch):
-    monkeypatch.setattr("transformers.placement.offload.pinned.MAX_TOKENS_IN_PLACE", 2)
+    monkeypatch.setattr(pinned, "MAX_TOKENS_IN_PLACE", 2)
     model, block = deep_model(way)
     model = peft.get_peft_model(checkpointed(model, checkpointing), peft.LoraConfig(target_modules=["q_proj"]))
 

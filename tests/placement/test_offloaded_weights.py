@@ -33,9 +33,8 @@ def by_checkpoint(reference, place):
     with accelerate.init_empty_weights():
         model = type(reference)(reference.config).eval()
     device_map = offloading(reference, place)["device_map"]
-    return accelerate.load_checkpoint_and_dispatch(
-        model, saved(reference), device_map, offload_folder=scratch_folder()
-    )
+    reference.save_pretrained(folder := scratch_folder(), save_original_format=False)  # accelerate renames nothing
+    return accelerate.load_checkpoint_and_dispatch(model, folder, device_map, offload_folder=scratch_folder())
 
 
 def by_dispatch(reference, place):

@@ -1,5 +1,6 @@
 """Plans, the check of a map and our part of "auto" take work that is linear in the number of tensors."""
 
+import gc
 import sys
 
 import pytest
@@ -29,6 +30,7 @@ def calls_in(work):
         nonlocal count
         count += event in ("call", "c_call")
 
+    gc.collect()  # or the finalizers of earlier work would count
     previous = sys.getprofile()
     sys.setprofile(note)
     try:

@@ -114,10 +114,9 @@ NOT_SIMULATED["diffusion_gemma"] = {"replay": "it denoises whole blocks, and tak
 # They draw noise even when greedy, and a GPU's differs from the CPU's. So their reference runs on one GPU.
 DRAW_NOISE = {"diffusion_gemma"}
 OUT_OF_SCOPE = {
-    # Accelerate's offload is for inference: it drops a weight, and so its gradient, after each use.
-    # Nor is an offloaded model replayed.
-    "offload": {"backward", "checkpointing", "replay"},
-    "all-offloaded": {"backward", "checkpointing", "replay"},
+    # A model whose hooks fetch its weights is not replayed.
+    "offload": {"replay"},
+    "all-offloaded": {"replay"},
     # It ends as "cuts", which has the rest.
     "moved": {"beams", "draft", "batch", "replay", "checkpointing"},
 }

@@ -44,15 +44,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def between_captures(chore: Callable[[], None]) -> None:
-    """Runs `chore` now, or when the lock is next free. It never blocks, as a finalizer can run inside a capture."""
+    """Runs `chore` now, or when the lock is next free: a finalizer can run inside a capture."""
     _chores.append(chore)
     _do_chores()
 
 
 def _do_chores() -> None:
-    while _chores and _lock.acquire(blocking=False):
-        try:
+    while _chores and not _lock.locked():
+        with _lock:  # Ctrl-C just after a bare `acquire` would leave it locked for good
             if _chores:  # another thread may have come first
                 _chores.popleft()()
-        finally:
-            _lock.release()
