@@ -1,4 +1,4 @@
-"""What we rely on in torch and accelerate that they do not promise. A change there fails here, by name."""
+"""What we rely on in torch, accelerate and PEFT that they do not promise. A change there fails here, by name."""
 
 import functools
 import importlib
@@ -9,6 +9,9 @@ from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from transformers.placement.peft_guard import REDISPATCHING_FUNCTIONS
+from transformers.placement.takeover import ATTACHING_FUNCTIONS
 
 
 @pytest.mark.parametrize(
@@ -28,18 +31,22 @@ from torch.overrides import TorchFunctionMode
         "torch.cuda._utils:_get_gpu_runtime_library",
         "torch.utils._python_dispatch:_disable_current_modes",
         "torch:_C.DisableTorchFunctionSubclass",
+        "torch:_C._are_functorch_transforms_active",
+        "torch:_C._autograd._saved_tensors_hooks_is_enabled",
+        "torch:_C._autograd._top_saved_tensors_default_hooks",
         "torch._C._dynamo.eval_frame:set_code_exec_strategy",
         "torch._C._dynamo.eval_frame:_FrameExecStrategy",
         "torch._C._dynamo.eval_frame:_FrameAction.SKIP",
         "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
-        "torch.nn:Module._call_impl",
-        "torch.nn:Module._save_to_state_dict",
         "torch.nn.modules.module:_global_forward_hooks",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.utils._pytree:tree_leaves",
         "torch.utils._pytree:tree_flatten",
         "torch.utils._pytree:tree_unflatten",
         "torch.utils._pytree:tree_map_only",
+        # We wrap these:
+        *(f"accelerate.big_modeling:{name}" for name in ATTACHING_FUNCTIONS),
+        *(f"{module}:{name}" for module, names in REDISPATCHING_FUNCTIONS.items() for name in names),
         # Of the simulated GPUs and the benchmark alone:
         "torch:_C._functorch.is_functorch_wrapped_tensor",
         "torch:_C._functorch.get_unwrapped",
