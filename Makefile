@@ -38,10 +38,12 @@ sweep: install ## Compare all architectures under each placement with one device
 	$(BIN)/pip install --quiet scipy # Inkling needs it; no test does
 	PYTHONPATH=utils $(BIN)/python -m sweep $(MODELS)
 
-bench: install stock ## Benchmark drafts against stock and a bare loop, then the safety net; OPTIONS=--help
+bench: install stock ## Benchmark drafts against stock and a bare loop, then the net, serving and offloading; OPTIONS=--help
 	PYTHONPATH=utils $(BIN)/python benchmarks/drafts.py $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/safety_net.py)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/serving.py)
+	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/offloading.py)
+	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/disk_memory.py)
 
 downstream: install stock ## Train with TRL and PEFT, then run accelerate's own tests of big models on stock and on ours
 	$(BIN)/pip install --quiet trl

@@ -3,6 +3,8 @@
 import copy
 import hashlib
 import shutil
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
 
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import force_accelerate_hooks, keep_accelerate_hooks
 from transformers.placement.offload.disk import is_on_disk
 from transformers.placement.safety_net import has_net
@@ -121,6 +124,22 @@ def test_weights_on_disk_stay_there_and_never_write_to_the_checkpoint():
     reference.bfloat16().float().resize_token_embeddings(60)
     assert is_on_disk(model.lm_head.weight) and is_on_disk(model.model.layers[2].mlp.up_proj.weight)
     torch.testing.assert_close(model(IDS).logits, reference(IDS).logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_model_on_disk_loads_runs_casts_and_saves_under_a_cap_on_ram():
+    script = Path(__file__).parents[2] / "benchmarks" / "disk_memory.py"
+    run = subprocess.run([sys.executable, script, "--layers", "32"], capture_output=True, text=True)
+    assert run.returncode == 0 and "mixtral" in run.stdout, run.stdout + run.stderr
+
+
+def test_experts_that_a_save_takes_apart_wait_on_disk():
+    reference = tiny_model("mixtral")
+    model = offloaded(reference, "disk")
+    actual, expected = (revert_weight_conversion(each, each.state_dict()) for each in (model, reference))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+    assert is_on_disk(actual["model.layers.1.block_sparse_moe.experts.1.w3.weight"])
 
 
 def test_a_second_model_in_accelerates_offload_folder_harms_neither():

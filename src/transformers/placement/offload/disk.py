@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .copies import is_plain
-from .folders import OwnFolder
+from .folders import OwnFolder, writing_to
 
 
 # Where each mapping's successor is written, as after a cast. A folder lasts as long as it is in here.
@@ -37,12 +38,16 @@ def is_on_disk(tensor: Tensor) -> bool:
 
 def written(values: Tensor, name: str, folder: OwnFolder) -> Tensor:
     """The same values, in a new file."""
-    from ...integrations.accelerate import offload_weight
+    return _written_together({name: values}, folder)[name]
 
+
+def _written_together(tensors: dict[str, Tensor], folder: OwnFolder) -> dict[str, Tensor]:
     os.makedirs(folder, exist_ok=True)  # the user may have removed it
-    file_name = f"{name}-{next(_file_numbers)}"
-    index = offload_weight(values.detach().cpu().contiguous(), file_name, folder, {})
-    return Files(index, folder).mapped(file_name)
+    path = os.path.join(folder, f"{next(_file_numbers)}.safetensors")
+    with writing_to(folder, next(iter(tensors))):
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+    files = Files({name: {"safetensors_file": path} for name in tensors}, folder)
+    return {name: files.mapped(name) for name in tensors}
 
 
 class Files:
@@ -77,6 +82,21 @@ def staying_on_disk(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
         return written(result, "cast", folder)
 
     return convert_and_write
+
+
+def converted_for_saving(converter: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """
+    A save gives all weights their checkpoint's form before it writes the first, and that copies fused experts. What a
+    converter makes of weights on disk therefore waits on disk.
+    """
+    sources = itertools.chain.from_iterable(converter.collected_tensors.values())
+    folder = next(filter(None, (folder_of(source) for source in sources if isinstance(source, Tensor))), None)
+    results = converter.convert(*args, **kwargs)
+    if folder is None:
+        return results
+    tensors = {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+    in_ram = {name: tensor for name, tensor in tensors.items() if not is_on_disk(tensor)}
+    return tensors | _written_together(in_ram, folder) if in_ram else tensors
 
 
 class CopiedToDisk:
