@@ -45,7 +45,7 @@ bench: install stock ## Benchmark drafts against stock and a bare loop, then the
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/offloading.py)
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/disk_memory.py)
 
-downstream: install stock ## Train with TRL and PEFT, then run accelerate's own tests of big models on stock and on ours
+downstream: install stock ## Train with TRL and PEFT, and run upstream's and accelerate's own tests of offloading
 	$(BIN)/pip install --quiet trl
 	$(PYTEST) --simulated-gpus 4 -m downstream tests/downstream
 	PYTHONPATH=utils $(BIN)/python utils/accelerate_suite.py

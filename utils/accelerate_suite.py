@@ -1,26 +1,18 @@
-"""Runs accelerate's `test_big_modeling.py` on simulated GPUs. A test that passes on stock must pass on ours."""
+"""
+Runs accelerate's `test_big_modeling.py` on simulated GPUs. A test that passes on stock must pass on ours.
+
+Those that expect `meta` weights are no exception: they offload plain modules, which keep accelerate's own hooks.
+"""
 
 import importlib.metadata
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-from patchset import ROOT, upstream
-
-
-def fetch_tests() -> Path:
-    """From the sdist of the installed version."""
-    version = importlib.metadata.version("accelerate")
-    folder = ROOT / "build" / f"accelerate-{version}"
-    if not folder.exists():
-        download = ["download", "--quiet", "--no-deps", "--no-binary=accelerate", "--dest", str(folder.parent)]
-        subprocess.run([sys.executable, "-m", "pip", *download, f"accelerate=={version}"], check=True)
-        with tarfile.open(f"{folder}.tar.gz") as archive:
-            archive.extractall(folder.parent, filter="data")
-    return folder
+import sdists
+from patchset import upstream
 
 
 def run(folder: Path, report: Path, path: list[str]) -> None:
@@ -37,7 +29,7 @@ def run(folder: Path, report: Path, path: list[str]) -> None:
 
 
 def main() -> int:
-    folder = fetch_tests()
+    folder = sdists.unpacked("accelerate", importlib.metadata.version("accelerate"))
     ours = [str(Path(path).resolve()) for path in os.environ["PYTHONPATH"].split(os.pathsep)]
     paths = {"stock": [str(upstream.folder(upstream.fetched()).parent), *ours], "ours": ours}
     # In turn: the tests of tied weights fill much of the memory.
