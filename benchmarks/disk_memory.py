@@ -1,7 +1,7 @@
 """
 Loads, runs, casts and saves a model on "disk" that is several times larger than a cap on the process's own memory.
 
-Own memory is Linux's `RssAnon`: what no file backs. `RLIMIT_DATA` is no use here, as it counts a private mapping whole.
+Own memory is Linux's `RssAnon`: what no file backs. `RLIMIT_DATA` would count a private mapping whole.
 """
 
 import argparse

@@ -21,6 +21,7 @@ import simulated_gpus
 import transformers
 from simulated_gpus import memory
 from transformers import BitsAndBytesConfig, set_seed
+from transformers.placement.offload import disk
 from transformers.placement.offload.disk import is_on_disk
 from transformers.placement.offload.pinned import is_pinned
 
@@ -196,7 +197,7 @@ def test_running_out_of_memory_leaves_it_where_it_was(start):
 
 def test_a_full_disk_leaves_it_where_it_was():
     reference = tiny_model("llama")
-    model, real = loaded(reference, "split"), transformers.integrations.accelerate.save_file
+    model, real = loaded(reference, "split"), disk.save_file
     calls = itertools.count()
 
     def save_file(*args):
@@ -205,7 +206,7 @@ def test_a_full_disk_leaves_it_where_it_was():
         real(*args)
 
     with (
-        mock.patch("transformers.integrations.accelerate.save_file", save_file),
+        mock.patch.object(disk, "save_file", save_file),
         pytest.raises(OSError, match="space"),
     ):
         model.set_device_map(**arguments(reference, "disk"))
@@ -317,7 +318,7 @@ def test_an_interrupt_at_any_line_leaves_the_old_placement_or_the_new(start, end
     reference = tiny_model("llama", num_hidden_layers=2, tie_word_embeddings=True)
     ids = tiny_inputs(reference)["input_ids"]
     model, folder, logits = loaded(reference, start), scratch_folder(), reference(ids).logits
-    _, gradients = loss_and_gradients(model, {"input_ids": ids, "labels": ids})
+    _, gradients = copy.deepcopy(loss_and_gradients(model, {"input_ids": ids, "labels": ids}))
 
     def move(placement):
         if placement == "gathered":

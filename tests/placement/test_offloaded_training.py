@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -208,9 +209,9 @@ def test_a_full_step_holds_less_than_two_blocks(way):
 
 
 @needs_counts
-@pytest.mark.parametrize("kind", ["mixtral", "dbrx"])
-def test_the_backward_pass_fetches_experts_again(kind):
-    model, size = with_experts_in_ram(mixture(kind, None))
+@pytest.mark.parametrize("kind,implementation", [("mixtral", None), ("mixtral", "batched_mm"), ("dbrx", None)])
+def test_the_backward_pass_fetches_experts_again(kind, implementation):
+    model, size = with_experts_in_ram(mixture(kind, implementation))
     gc.collect()
     before = torch.cuda.memory_allocated(0)
     loss = model(**BATCH).loss
@@ -241,3 +242,29 @@ def test_the_users_own_hooks_still_get_the_activations():
         packed.clear()
         model(**BATCH)
     assert any(tensor.shape == (1, 6, 32) for tensor in packed)
+
+
+@needs_counts
+def test_a_loaded_optimizer_state_and_cast_gradients_stay_pinned():
+    model, block = deep_model("pinned")
+    optimizer = OPTIMIZERS["fused"](model.parameters())
+    step(model, optimizer)
+    state = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.cpu(), optimizer.state_dict())
+    assert growth_of_gpu_memory(lambda: optimizer.load_state_dict(state)) < block
+    assert_state_is_at_home(optimizer)
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], check_device=False)
+
+    assert growth_of_gpu_memory(lambda: model.bfloat16().float()) < block
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert is_off_gpu(weight.grad) and len(weight._post_accumulate_grad_hooks) == 1
+
+
+def test_removing_the_hooks_takes_gradients_and_optimizer_state_along():
+    reference = tiny_model("llama")
+    model = accelerate.cpu_offload(copy.deepcopy(reference).to(0), 0)
+    optimizer, expected = (OPTIMIZERS["default"](each.parameters()) for each in (model, reference))
+    for _ in range(2):
+        step(model, optimizer)
+        step(reference, expected)
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3, check_device=False)

@@ -273,3 +273,72 @@ def test_a_pinned_encoder_gets_no_net_from_generate():
     model = offloaded(tiny_model("t5"), "pinned")
     model.generate(IDS, max_new_tokens=1)
     assert not has_net(model.encoder)
+
+
+def homes(model):
+    return {name: (weight.device, is_off_gpu(weight), is_on_disk(weight)) for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("way,source", matrix(WAYS, ["cpu", "cuda:0", "own"]))
+def test_assigned_weights_go_where_the_old_ones_were(way, source):
+    model, other = offloaded(tiny_model("llama"), way), tiny_model("llama", seed=1)
+    before, reference = homes(model), tiny_model("llama", seed=int(source != "own"))
+    model.load_state_dict(
+        model.state_dict() if source == "own" else other.to(source).state_dict(keep_vars=True), assign=True
+    )
+    assert homes(model) == before
+    assert len({weight.device for weight in other.parameters()}) == 1
+    assert_same_logits(model, reference)
+    model(IDS, labels=IDS).loss.backward()
+    assert is_off_gpu(model.lm_head.weight.grad)
+
+
+def test_weights_in_ram_do_not_depend_on_the_checkpoint():
+    reference = tiny_model("llama")
+    folder = saved(reference)
+    model = type(reference).from_pretrained(folder, **offloading(reference, "cpu"))
+    shutil.copyfile(f"{saved(tiny_model('llama', seed=1))}/model.safetensors", f"{folder}/model.safetensors")
+    assert_same_logits(model, reference)
+
+
+def test_a_merge_on_disk_writes_new_files_and_a_trained_head_stays_in_ram():
+    reference = tiny_model("llama")
+    model = reloaded(reference, device_map={"": 0, "model.layers": "disk", "lm_head": "cpu"})
+    before, weight = homes(model), model.model.layers[1].self_attn.v_proj.weight
+    mapping, values = weight.detach(), weight.detach().clone()
+    for each in (model, reference):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(each, ADAPTERS["own_head"]())
+        adapted(IDS, labels=IDS).loss.backward()
+        torch.optim.SGD(adapted.parameters(), lr=0.01).step()
+        adapted.merge_and_unload()
+    assert homes(model) == before
+    assert torch.equal(mapping, values) and not torch.equal(weight, values)  # an edited page would stay in RAM
+    assert_same_logits(model, reference)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_functional_gradients(way):
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, IDS.to(model.device)).logits.square().mean()
+
+        return torch.func.grad(loss)({name: weight.detach() for name, weight in model.named_parameters()})
+
+    reference = tiny_model("llama", attn_implementation="eager")
+    model = reloaded(reference, attn_implementation="eager", **offloading(reference, way))
+    torch.testing.assert_close(gradients(model), gradients(reference), rtol=1e-3, atol=1e-4, check_device=False)
+
+
+def test_the_map_of_a_pinned_model_stays_true_when_accelerate_leaves_it_in_ram():
+    model = accelerate.dispatch_model(offloaded(tiny_model("llama"), "pinned"), {"": 0})
+    assert is_off_gpu(model.lm_head.weight) and model.hf_device_map["lm_head"] == "cpu"
+
+
+def test_the_first_model_of_its_class_is_plain_once_gathered():
+    class Model(type(tiny_model("llama"))):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    model = Model(tiny_model("llama").config).set_device_map({"model": 0, "lm_head": "cpu"})
+    assert "forward" not in vars(model.set_device_map(0))

@@ -44,11 +44,15 @@ from transformers.placement.takeover import ATTACHING_FUNCTIONS
         "torch.utils._pytree:tree_flatten",
         "torch.utils._pytree:tree_unflatten",
         "torch.utils._pytree:tree_map_only",
+        "torch:_C._functorch.is_functorch_wrapped_tensor",
+        "torch:Tensor._post_accumulate_grad_hooks",
         # We wrap these:
+        "torch.optim:Optimizer._process_value_according_to_param_policy",
+        "peft.tuners.tuners_utils:onload_layer",
+        "peft.utils.other:AuxiliaryTrainingWrapper._create_new_hook",
         *(f"accelerate.big_modeling:{name}" for name in ATTACHING_FUNCTIONS),
         *(f"{module}:{name}" for module, names in REDISPATCHING_FUNCTIONS.items() for name in names),
         # Of the simulated GPUs and the benchmark alone:
-        "torch:_C._functorch.is_functorch_wrapped_tensor",
         "torch:_C._functorch.get_unwrapped",
         "torch.utils._device:_device_constructors",
         "torch.utils._device:CURRENT_DEVICE",

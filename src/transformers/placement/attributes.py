@@ -8,6 +8,7 @@ from . import safety_net
 from .dispatch import fit_to_hooks, warn_of_cuts, wrap_methods
 from .hooks import hooks_in
 from .inputs import MARK
+from .offload.pinned import is_pinned
 from .peft_guard import guard_peft_if_imported
 from .repair import place_bare_weights
 from .tied_addresses import forget_freed_addresses
@@ -29,7 +30,11 @@ class DeviceMapAttribute:
         for name in ("to", "cuda"):  # accelerate's, which refuse to move the model
             if hasattr(vars(model).get(name), "_accelerate_added_attribute"):
                 delattr(model, name)
-        if not isinstance(device_map, dict) or "_hf_hook" not in vars(model):
+        if not isinstance(device_map, dict):
+            return
+        if "_hf_hook" not in vars(model):
+            if any(map(is_pinned, model.parameters())):  # accelerate takes them to be on their GPU already
+                vars(model)["hf_device_map"] = true_map(model, device_map, dispatched=device_map)
             return
         place_bare_weights(model, device_map)
         fit_to_hooks(model, device_map)

@@ -12,6 +12,7 @@ from . import safety_net
 from .blocks import OFFLOADED, ancestry, cut_blocks, entry_for, routed_experts_in
 from .hooks import hooks_in, is_model
 from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
+from .method_wrappers import as_written
 from .offload.calls import children_read_by_kernels
 from .offload.disk import CopiedToDisk
 from .parsed_map import DeviceMap
@@ -144,7 +145,8 @@ def _remove_device_hooks(module: nn.Module) -> None:
         return
     remove_hook_from_module(module)
     vars(module).pop("_original_forward", None)  # an `Accelerator`'s note of the hook
-    if getattr(module.forward, "__func__", None) is type(module).forward:
+    # The class's method may have been wrapped since the hook took it.
+    if getattr(module.forward, "__func__", None) in (type(module).forward, as_written(type(module).forward)):
         del module.forward
 
 

@@ -33,7 +33,10 @@ def offload_loaded(
     if index and folder is not None:
         files = disk.Files(index, folder)
         give_values(model, lambda name: files.mapped(name) if name in index else None, folder)
-    moves.place(model, weights_of(model), placement, load_config.device_map)
+    weights = weights_of(model)
+    for weight in weights:
+        weight.leaves_its_file = not pins
+    moves.place(model, weights, placement, load_config.device_map)
     return True
 
 

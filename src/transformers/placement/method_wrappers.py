@@ -59,6 +59,10 @@ def wrap_computing_methods(model_class: type, handler_for: Callable[[type, str],
                     setattr(owner, name, _wrapped(method, handler))
 
 
+def as_written(method: Method) -> Method:
+    return inspect.unwrap(method, stop=lambda each: not inspect.isfunction(each) or not _is_wrapper(each))
+
+
 def _is_wrapper(method: Method) -> bool:
     """By its code, since a decorator on top of it copies its attributes."""
     return method.__code__.co_filename == SOURCE_NAME

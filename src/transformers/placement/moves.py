@@ -82,16 +82,20 @@ def before_conversion(model: Any, convert: Callable[[Tensor], Tensor]) -> Callab
     method = getattr(convert, "__qualname__", "").partition(".<locals>")[0]
     ends = {convert(torch.empty(0, device=device)).device for device in {CPU, *compute_devices(model)}}
     if len(ends) > 1 or (ends == {CPU} and method not in ("Module.to", "Module.cpu")):
-        return disk.staying_on_disk(convert)
+        return _staying_at_home(convert)
     device = ends.pop()
     if method == "Module.to" and device == model.device:
         logger.info("A placed model stays as it is when sent to its own device. `set_device_map` gathers it there.")
-        return disk.staying_on_disk(partial(_cast_alone, convert))
+        return _staying_at_home(partial(_cast_alone, convert))
 
     weights = [] if device.type == "meta" else weights_of(model)
     targets.aim(weights, Placement(DeviceMap.of({"": device})))
     whole_or_not_at_all(model, Relocation(weights, folder=None), partial(undispatch, model))
     return convert
+
+
+def _staying_at_home(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return pinned.staying_pinned(disk.staying_on_disk(convert))
 
 
 def _cast_alone(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

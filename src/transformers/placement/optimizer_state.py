@@ -34,8 +34,17 @@ def note_move(parameter: Tensor) -> None:
 
 @functools.cache
 def keep_state_pinned() -> None:
-    """From now on, state that a step creates for a pinned parameter on the GPU goes to locked RAM."""
+    """From now on, state for a pinned parameter goes to locked RAM, whether a step creates it or it is loaded."""
     register_optimizer_step_post_hook(_pin_new_state)
+    # `load_state_dict` sends each tensor to its parameter's device by this, and has no hook for all optimizers.
+    send = Optimizer._process_value_according_to_param_policy
+
+    def send_and_pin(parameter: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        value = send(parameter, *args, **kwargs)
+        is_moment = host_view(parameter) is not None and value.shape == parameter.shape
+        return _beside(parameter, value) if is_moment else value
+
+    Optimizer._process_value_according_to_param_policy = staticmethod(send_and_pin)  # type: ignore[method-assign]
 
 
 @functools.cache

@@ -1,13 +1,15 @@
 """
-Keeps PEFT from placing an offloaded model anew.
+Keeps PEFT from changing where an offloaded model's weights are. It has no switch for that, so we wrap its names.
 
 When it loads an adapter and `hf_device_map` has "cpu" or "disk", PEFT removes the hooks and dispatches by "auto", to
-mend `meta` weights. Ours need no mending, and PEFT has no switch for it. So three names in its modules are wrapped.
+mend `meta` weights. Ours need no mending.
 """
 
+import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -22,7 +24,7 @@ REDISPATCHING_FUNCTIONS = {
 
 
 def guard_peft_if_imported() -> None:
-    """For each read of `hf_device_map`, which is what PEFT does first."""
+    """For what PEFT does first: it reads `hf_device_map`, or puts a layer around one of the model's."""
     if all(module in sys.modules for module in REDISPATCHING_FUNCTIONS):
         _guard()
 
@@ -33,6 +35,33 @@ def _guard() -> None:
         module = sys.modules[module_name]
         for name in names:
             setattr(module, name, _unless_placed(getattr(module, name)))
+    tuners: Any = sys.modules["peft.tuners.tuners_utils"]
+    tuners.onload_layer = _merging_on_disk(tuners.onload_layer)
+    wrapper = sys.modules["peft.utils.other"].AuxiliaryTrainingWrapper
+    wrapper._create_new_hook = _keeping_our_hook(wrapper._create_new_hook)
+
+
+def _merging_on_disk(onload_layer: Callable[..., Any]) -> Callable[..., Any]:
+    """PEFT merges and unmerges each layer in this context."""
+    from .offload.edits import rewriting_on_disk
+
+    @contextmanager
+    def onload(layer: nn.Module) -> Iterator[None]:
+        # PEFT enters it for every module, and one without adapters may be all of the model.
+        edited = layer.get_base_layer() if hasattr(layer, "get_base_layer") else nn.Module()
+        with onload_layer(layer), rewriting_on_disk(edited):
+            yield
+
+    return onload
+
+
+def _keeping_our_hook(create_new_hook: Callable[..., Any]) -> Callable[..., Any]:
+    """For the copy of a module in `modules_to_save`. The hook that PEFT would build takes its weights to the GPU."""
+
+    def create(wrapper: nn.Module, old_hook: Any) -> Any:
+        return copy.copy(old_hook) if getattr(old_hook, "fetches", False) else create_new_hook(wrapper, old_hook)
+
+    return create
 
 
 def _unless_placed(function: Callable[..., Any]) -> Callable[..., Any]:

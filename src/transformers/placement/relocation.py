@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import optimizer_state
 from .offload import disk, pinned
+from .offload.copies import is_plain
 from .offload.folders import OwnFolder
 
 
@@ -22,6 +23,8 @@ class Weight:
     target: Home
     # Whether it may stay in locked RAM, if it is there.
     stays_pinned = False
+    # Whether it must be copied into RAM if it still is the loader's mapping, which a write to the checkpoint changes.
+    leaves_its_file = False
     # Its values in RAM, if someone has copied them there already.
     values_in_ram: Tensor | None = None
 
@@ -43,6 +46,8 @@ class Weight:
             self.send(CPU, self.values_in_ram)
         elif self._pinned_to is not None and self.stays_pinned:
             return
+        elif self.target == self.origin == CPU and self.leaves_its_file and _is_mapped(self.tensor):
+            self.send(CPU, self.tensor.detach().clone())
         elif self.target == self.origin and self._pinned_to is None:
             return
         elif isinstance(self.target, torch.device):
@@ -91,6 +96,11 @@ class Weight:
         if gradient is not None:
             gradient.data = _in_plain_memory(gradient, device)
         pinned.move_quantization_state(tensor, device, *self.holders.values())
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    """torch can resize only the memory that it has allocated."""
+    return is_plain(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _in_plain_memory(tensor: Tensor, device: torch.device) -> Tensor:

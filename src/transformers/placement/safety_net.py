@@ -17,6 +17,7 @@ from torch import nn
 
 from .hooks import compute_devices, device_hook, has_offloaded_weights, hook_device, models_in, own_tensors
 from .offload.calls import fetch_in_forward
+from .peft_guard import guard_peft_if_imported
 from .repair import aim_hooks_at_weights
 from .scopes import Aligned, ClassMethod, Scope, Suspended, is_active, new_net, unscoped, without_alignment
 
@@ -153,6 +154,7 @@ def _watch_new_parts() -> None:
 
 def _cover_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     """A part that is put around an offloaded one, as an adapter's layer is, has its own weights in RAM too."""
+    guard_peft_if_imported()
     scope = vars(parent).get("_old_forward") or vars(parent).get("forward")
     if not isinstance(scope, Aligned) or not scope.fetches or part is None:
         return
@@ -165,7 +167,7 @@ def uninstall(model: nn.Module) -> None:
         vars(module).pop(SPREAD, None)
         for name, method in list(vars(module).items()):
             if isinstance(method, Scope):
-                method = unscoped(method)
+                method = unscoped(method.__wrapped__)
                 if not isinstance(method, ClassMethod):
                     setattr(module, name, method)
                 elif method.name == name:

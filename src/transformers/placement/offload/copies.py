@@ -89,7 +89,8 @@ def saving_origins() -> AbstractContextManager:
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are all in one storage."""
     is_subclass = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__
-    return not is_subclass and tensor.layout is torch.strided
+    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not is_subclass and not is_transformed and tensor.layout is torch.strided
 
 
 def _can_be_saved(copy: Tensor, source: Tensor) -> bool:

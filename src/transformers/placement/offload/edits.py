@@ -1,34 +1,75 @@
 """Keeps a model's placement when upstream's code replaces some of its weights, or adds new ones."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from ..hooks import execution_device
+from ..moves import is_placed
+from ..relocation import Weight, weights_of
 from . import disk, pinned
 
 
 def edits_weights(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that replaces embeddings or a head. The new ones go where the old ones were."""
+    """For a method that replaces embeddings or a head."""
 
     @functools.wraps(method)
     def edit(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        before = dict(model.named_parameters(remove_duplicate=False))
-        were_pinned = {name for name, weight in before.items() if pinned.is_pinned(weight)}
-        folders = {name: disk.folder_of(weight) for name, weight in before.items()}
-        del before  # a weight that is replaced is freed at once
-        result = method(model, *args, **kwargs)
-        for name, weight in model.named_parameters(remove_duplicate=False):
-            folder = folders.get(name)
-            if name in were_pinned and not pinned.is_pinned(weight):
-                pinned.pin(weight, weight.device)
-            elif folder is not None and not disk.is_on_disk(weight):
-                weight.data = disk.written(weight, name, folder)
-        return result
+        with keeping_places(model):
+            return method(model, *args, **kwargs)
 
     return edit
+
+
+@contextmanager
+def keeping_places(model: nn.Module, enabled: bool = True) -> Iterator[None]:
+    """A tensor of a placed model that is replaced in here goes where the old one was."""
+    if not enabled or not is_placed(model):
+        yield
+        return
+    # Not the tensors themselves, so that one that is replaced is freed at once.
+    places = {name: _Place(weight) for weight in weights_of(model) for name in weight.holders}
+    yield
+    for weight in weights_of(model):
+        if weight.name in places:
+            places[weight.name].receive(weight)
+
+
+class _Place:
+    def __init__(self, weight: Weight) -> None:
+        self._identity = id(weight.tensor)
+        self._home = weight.origin
+        self._folder = disk.folder_of(weight.tensor)
+        self._pinned_to = weight.tensor.device if pinned.is_pinned(weight.tensor) else None
+
+    def receive(self, weight: Weight) -> None:
+        tensor = weight.tensor
+        is_there = weight.origin == self._home and pinned.is_pinned(tensor) == (self._pinned_to is not None)
+        if tensor.is_meta or str(self._home) == "meta":
+            return
+        if not is_there and type(tensor) is nn.Parameter and id(tensor) != self._identity:
+            weight.hold(nn.Parameter(tensor.data, tensor.requires_grad))  # another model may hold that one
+        if self._pinned_to is not None:
+            weight.pin(self._pinned_to)
+        elif not is_there:
+            weight.target = self._home
+            weight.move(self._folder)
+
+
+@contextmanager
+def rewriting_on_disk(layer: nn.Module) -> Iterator[None]:
+    """For an edit of all of a layer's weights. Those on disk would stay in RAM after it, and are written anew."""
+    folders = {weight: folder for weight in layer.parameters() if (folder := disk.folder_of(weight)) is not None}
+    for weight in folders:
+        weight.data = weight.data.clone()
+    try:
+        yield
+    finally:
+        for weight, folder in folders.items():
+            weight.data = disk.written(weight, "merged", folder)
 
 
 def resident_map(model: nn.Module) -> dict[str, Any]:

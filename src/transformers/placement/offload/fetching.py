@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ..destinations import destinations_of
 from ..operands import AlignOperands, is_weight
-from .copies import dtype_in_products, fetch, fetch_slices, forget_origin, is_plain, note_copy
+from .copies import dtype_in_products, fetch, fetch_slices, forget_origin, is_plain, note_copy, note_origin
 
 
 UPLOADS = frozenset(["to", "cuda", "type_as"])
@@ -83,7 +83,11 @@ def _indexed_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | No
         return None
     if ids.ndim == 0 or ids.dtype not in (torch.int32, torch.int64):
         return None
-    return _rows(table.__getitem__, ids)
+    rows = _rows(table.__getitem__, ids)
+    if torch.is_grad_enabled():  # `batched_mm` looks up an expert for each token, and its product saves them
+        kept_ids = ids.clone()
+        note_origin(rows, table, lambda source: _rows(source.__getitem__, kept_ids))
+    return rows
 
 
 def _selected_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:

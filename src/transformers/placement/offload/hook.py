@@ -6,6 +6,7 @@ import torch
 from accelerate import hooks
 from torch import nn
 
+from ..relocation import Weight
 from .calls import fetch_in_forward
 
 
@@ -49,6 +50,7 @@ def _send(module: nn.Module, devices: dict[str, torch.device]) -> None:
     for name, device in devices.items():
         if module._parameters.get(name) is not None:
             weight = module.get_parameter(name)
-            weight.data = weight.data.to(device)
+            if weight.device != device:
+                Weight(name, weight).send(device)
         elif module._buffers.get(name) is not None:
             module._buffers[name] = module.get_buffer(name).to(device)

@@ -1,6 +1,8 @@
 """A pinned weight lies in locked RAM, where its GPU reads it. It reports that GPU as its device."""
 
 import copy
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from .copies import dtype_in_products, note_origin, saving_origins
 from .pages import host_view, mapped_copy, on_host
 
 
-__all__ = ["PinnedWeight", "is_pinned", "move_quantization_state", "on_host", "pin"]
+__all__ = ["PinnedWeight", "is_pinned", "move_quantization_state", "on_host", "pin", "staying_pinned"]
 
 # Above so many tokens, a product reads its weight again and again.
 MAX_TOKENS_IN_PLACE = 128
@@ -70,6 +72,17 @@ def pin(weight: Tensor, gpu: torch.device) -> None:
         weight.__class__ = PinnedWeight
 
 
+def staying_pinned(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For a cast. What it makes of a pinned weight or gradient leaves the GPU before the next one is read."""
+
+    def convert_and_pin(tensor: Tensor) -> Tensor:
+        result = convert(tensor)
+        is_cast = is_pinned(tensor) and result.is_cuda and not is_pinned(result)
+        return mapped_copy(result, result.device) if is_cast else result
+
+    return convert_and_pin
+
+
 def move_quantization_state(weight: Any, device: torch.device, *owners: nn.Module) -> None:
     """bitsandbytes keeps its scales beside the weight."""
     if getattr(weight, "quant_state", None) is not None:
@@ -83,6 +96,8 @@ def move_quantization_state(weight: Any, device: torch.device, *owners: nn.Modul
 
 def _watch_gradients(weight: Tensor) -> None:
     """A frozen weight may be thawed later, and torch takes the hook only from one that is not frozen."""
+    if _pin_gradient in map(inspect.unwrap, (weight._post_accumulate_grad_hooks or {}).values()):
+        return
     is_trained = weight.requires_grad
     try:
         weight.requires_grad_(True).register_post_accumulate_grad_hook(_pin_gradient)
