@@ -63,6 +63,8 @@ def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: A
 
 
 def _uses_torch_alone(module: nn.Module, forward: Callable[..., Any], hook: Any) -> bool:
+    if getattr(module, "_reads_weights_through_torch", False):
+        return True
     package = getattr(forward, "__module__", None) or ""
     if package.startswith(TORCH_ONLY_PACKAGES) or isinstance(module, nn.Embedding) or is_model(module):
         return True

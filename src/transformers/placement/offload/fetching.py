@@ -79,7 +79,7 @@ def _embedded_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | N
 def _indexed_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     """A single index gives a view, which stays in RAM, so that an edit of it reaches the weight."""
     table, ids = args
-    if not _meet(table, ids) or not table.is_floating_point():
+    if not _meet(table, ids) or not (table.is_floating_point() or is_weight(table)):
         return None
     if ids.ndim == 0 or ids.dtype not in (torch.int32, torch.int64):
         return None
