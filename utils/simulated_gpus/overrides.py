@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .checks import clash, common_place
 from .places import CPU, META, address_of, mark, name_of, parse, place_of, storage_of
@@ -16,9 +17,27 @@ def move(tensor: Tensor, place: int, dtype: torch.dtype | None = None, copy: boo
     source, dtype = place_of(tensor), dtype or tensor.dtype
     if META in (source, place):
         return Tensor.to(tensor, "meta" if place == META else "cpu", dtype)
+    if source != place and is_traceable_wrapper_subclass(tensor):
+        moved = _moved_inside(tensor, place)
+        return moved if dtype == tensor.dtype else mark(Tensor.to(moved, dtype), place)
     if source != place:
         record_copy(tensor, source, place, options.get("non_blocking", False))
     return mark(Tensor.to(tensor, dtype, copy=copy or source != place, **options), place)
+
+
+def _moved_inside(wrapper: Any, place: int) -> Tensor:
+    """Its own code would see two CPUs, and copy nothing. So it keeps its layout, which it might not for a real GPU."""
+    moved = Tensor._make_wrapper_subclass(type(wrapper), wrapper.shape, strides=wrapper.stride(), dtype=wrapper.dtype)
+    vars(moved).update(vars(wrapper))
+    vars(moved).pop("_is_param", None)
+    for name in wrapper.__tensor_flatten__()[0]:
+        vars(moved)[name] = move(getattr(wrapper, name), place)
+    return moved
+
+
+def make_wrapper_subclass(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    is_meta = kwargs.get("device") is not None and parse(kwargs["device"]) == META
+    return func(*args, **kwargs | {"device": "meta" if is_meta else "cpu"})
 
 
 def to(_: Any, tensor: Tensor, *args: Any, device: Any = None, dtype: Any = None, **options: Any) -> Tensor:
@@ -134,6 +153,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "get_device": lambda _, tensor: max(place_of(tensor), CPU),
     "device": with_indices_as_gpus,
     "_parse_to": with_indices_as_gpus,
+    "_make_wrapper_subclass": make_wrapper_subclass,
     "data_ptr": data_ptr,
     "numpy": numpy,
     "__array__": numpy,

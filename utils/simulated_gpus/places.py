@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .memory import Allocation
 
@@ -34,7 +35,14 @@ machine, thread = _Machine(), _Thread()
 def storage_of(tensor: torch.Tensor) -> Any:
     while is_functorch_wrapped_tensor(tensor):
         tensor = get_unwrapped(tensor)
-    return tensor.untyped_storage()
+    return (tensor if type(tensor) is torch.Tensor else inner_tensors(tensor)[0]).untyped_storage()
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """A wrapper subclass, such as a quantized weight, has no memory of its own. It is where those inside it are."""
+    if type(tensor) is torch.Tensor or not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in inner_tensors(getattr(tensor, name))]
 
 
 def place_of(tensor: torch.Tensor) -> int:
@@ -85,7 +93,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 def mark(result: Any, place: int, inputs: Iterable[torch.Tensor] = ()) -> Any:
     """Puts the new tensors in `result` on `place`. A view of one of `inputs` stays where that input is."""
     if place >= 0:
-        for tensor in (result,) if type(result) is torch.Tensor else tensors_in([result]):
+        for tensor in (result,) if type(result) is torch.Tensor else _with_memory([result]):
             if not tensor.is_meta and tensor.layout is torch.strided:
                 storage = storage_of(tensor)
                 if not hasattr(storage, "_gpu") and not (inputs and _is_among(storage, inputs)):
@@ -94,4 +102,8 @@ def mark(result: Any, place: int, inputs: Iterable[torch.Tensor] = ()) -> Any:
 
 
 def _is_among(storage: Any, tensors: Iterable[torch.Tensor]) -> bool:
-    return any(tensor.layout is torch.strided and storage is storage_of(tensor) for tensor in tensors)
+    return any(tensor.layout is torch.strided and storage is storage_of(tensor) for tensor in _with_memory(tensors))
+
+
+def _with_memory(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [inner for tensor in tensors_in(values) for inner in inner_tensors(tensor)]

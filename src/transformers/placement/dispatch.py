@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..utils import logging
-from . import safety_net
+from . import formats, safety_net
 from .blocks import OFFLOADED, ancestry, cut_blocks, entry_for, routed_experts_in
 from .hooks import hooks_in, is_model
 from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
@@ -39,6 +39,8 @@ def dispatch(model: nn.Module, device_map: DeviceMap, skip_keys: Any, preloaded_
 def fit_to_hooks(model: nn.Module, device_map: Mapping[str, Any]) -> None:
     """What follows any dispatch, ours or accelerate's."""
     take_inputs_from_any_device(model, False)
+    for module in model.modules():
+        formats.settle(module)  # accelerate moves only parameters and buffers
     aim_hooks_at_weights(model)
     safety_net.install(model, set(cut_blocks(model, device_map).values()))
     wrap_methods(model)

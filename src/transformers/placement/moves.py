@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..utils import logging
-from . import targets
+from . import formats, targets
 from .compaction import return_freed_memory
 from .dispatch import dispatch, record_map, undispatch, warn_of_cuts
 from .hooks import compute_devices, has_offloaded_weights
@@ -21,6 +22,7 @@ from .targets import Placement
 
 
 logger = logging.get_logger(__name__)
+META = torch.device("meta")
 
 
 def is_placed(model: nn.Module) -> bool:
@@ -29,7 +31,7 @@ def is_placed(model: nn.Module) -> bool:
     # Entries are counted, not devices: a tie can bring a split model to one GPU, and it keeps its hooks.
     if any(len(device_map) > 1 for device_map in maps) or has_offloaded_weights(model):
         return True
-    return any(pinned.is_pinned(weight) or disk.is_on_disk(weight) for weight in model.parameters())
+    return any(pinned.is_pinned(weight) or disk.is_on_disk(weight) for weight in chain(model.parameters(), model.buffers()))
 
 
 def set_device_map(model: Any, device_map: Any, max_memory: Any, offload_folder: Any, offload_pinned: Any) -> None:
@@ -78,6 +80,7 @@ def whole_or_not_at_all(model: nn.Module, relocation: Relocation, finish: Callab
 def before_conversion(model: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """For `_apply`, which a wrapper's `.to()` reaches too. Gathers a placed model, and returns what is left to do."""
     if not is_placed(model):
+        _move_packed_layers(model, convert)
         return convert
     method = getattr(convert, "__qualname__", "").partition(".<locals>")[0]
     ends = {convert(torch.empty(0, device=device)).device for device in {CPU, *compute_devices(model)}}
@@ -92,6 +95,23 @@ def before_conversion(model: Any, convert: Callable[[Tensor], Tensor]) -> Callab
     targets.aim(weights, Placement(DeviceMap.of({"": device})))
     whole_or_not_at_all(model, Relocation(weights, folder=None), partial(undispatch, model))
     return convert
+
+
+def _move_packed_layers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """torch would move their parameters, and leave their scales behind."""
+    if not any(map(formats.format_of, model.modules())):
+        return
+    weights = [weight for weight in weights_of(model) if formats.format_of(weight.holders[weight.name])]
+    for weight in weights:
+        weight.target = convert(torch.empty(0, device=weight.tensor.device)).device
+    moving = [weight for weight in weights if weight.changes_place and _has_values(weight)]
+    for weight in moving:
+        formats.prepare_to_move(weight.holders[weight.name])
+    whole_or_not_at_all(model, Relocation(moving, folder=None), lambda: None)
+
+
+def _has_values(weight: Weight) -> bool:
+    return META not in (weight.origin, weight.target)
 
 
 def _staying_at_home(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

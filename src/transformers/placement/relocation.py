@@ -7,9 +7,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from . import optimizer_state
+from . import formats, optimizer_state
+from .formats.base import is_mapped
+from .formats.wrappers import inner_tensors, is_wrapper, largest_inner_tensor, rebuilt
 from .offload import disk, pinned
-from .offload.copies import is_plain
 from .offload.folders import OwnFolder
 
 
@@ -32,7 +33,7 @@ class Weight:
         self.name = name
         self.tensor = tensor
         self.holders: dict[str, nn.Module] = {}
-        self.size = tensor.numel() * tensor.element_size()
+        self.size = sum(inner.numel() * inner.element_size() for inner in inner_tensors(tensor))
         self._pinned_to = tensor.device if pinned.is_pinned(tensor) else None
         self._mapping = tensor.detach() if disk.is_on_disk(tensor) else None
         self.origin: Home = tensor.device
@@ -41,20 +42,48 @@ class Weight:
         elif self._pinned_to is not None:
             self.origin = CPU
 
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is offloaded with its module, which a buffer is not unless it holds a quantized weight."""
+        if isinstance(self.tensor, nn.Parameter):
+            return True
+        own = formats.format_of(self.holders[self.name])
+        return own is not None and own.has_weights_in_buffers and self.is_saved
+
+    @property
+    def is_saved(self) -> bool:
+        return self.name.rpartition(".")[2] not in self.holders[self.name]._non_persistent_buffers_set
+
+    @property
+    def is_large(self) -> bool:
+        """Norms, biases and buffers are not. They are read more often than once, and so are never pinned."""
+        return self.is_weight and self.tensor.ndim > 1 and self.tensor.numel() > 0
+
+    @property
+    def is_of_a_known_class(self) -> bool:
+        is_plain = type(self.tensor) in (Tensor, nn.Parameter, pinned.PinnedWeight)
+        return is_plain or formats.format_of(self.holders[self.name]) is not None
+
+    @property
+    def changes_place(self) -> bool:
+        return not self.stays_pinned if self._pinned_to is not None else self.target != self.origin
+
     def move(self, folder: OwnFolder | None) -> None:
         if self.target == CPU and self.values_in_ram is not None:
             self.send(CPU, self.values_in_ram)
         elif self._pinned_to is not None and self.stays_pinned:
             return
         elif self.target == self.origin == CPU and self.leaves_its_file and _is_mapped(self.tensor):
-            self.send(CPU, self.tensor.detach().clone())
+            self.send(CPU, rebuilt(self.tensor.detach(), Tensor.clone))
         elif self.target == self.origin and self._pinned_to is None:
             return
         elif isinstance(self.target, torch.device):
             self.send(self.target)
         else:
             assert folder is not None
-            self.send(CPU, disk.written(pinned.on_host(self.tensor.detach()), self.name, folder))
+            values = self.tensor.detach()
+            values = _in_plain_memory(values, CPU) if is_wrapper(values) else pinned.on_host(values)
+            self.send(CPU, disk.written(values, self.name, folder))
 
     def move_back(self) -> None:
         """From any point of `move`."""
@@ -66,8 +95,11 @@ class Weight:
             self.send(self.origin)
 
     def pin(self, gpu: torch.device) -> None:
-        pinned.pin(self.tensor, gpu)
-        pinned.move_quantization_state(self.tensor, gpu, *self.holders.values())
+        if not is_wrapper(self.tensor):
+            pinned.pin(self.tensor, gpu)
+        elif not pinned.is_pinned(self.tensor) or self.tensor.device != gpu:
+            self._replace(pinned.pinned_wrapper(self.tensor, gpu))
+        self._settle()
 
     def hold(self, tensor: Tensor) -> None:
         """Puts another object in its place, under each of its names."""
@@ -80,13 +112,11 @@ class Weight:
     def send(self, device: torch.device, values: Tensor | None = None) -> None:
         """Puts it on `device`, with its gradient and its scales. `values` are its own, if they are there already."""
         tensor = self.tensor
-        if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):  # as torchao's, with inner tensors
-            sent = tensor.to(device)
-            return self.hold(nn.Parameter(sent, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else sent)
         if values is None:
             values = _in_plain_memory(tensor, device)
-        if not isinstance(tensor, nn.Parameter):
-            return self.hold(values)
+        if is_wrapper(tensor) or not isinstance(tensor, nn.Parameter):
+            self._replace(values)
+            return self._settle()
 
         optimizer_state.note_move(tensor)
         if isinstance(tensor, pinned.PinnedWeight):
@@ -95,16 +125,29 @@ class Weight:
         tensor.data = values
         if gradient is not None:
             gradient.data = _in_plain_memory(gradient, device)
-        pinned.move_quantization_state(tensor, device, *self.holders.values())
+        self._settle()
+
+    def _replace(self, values: Tensor) -> None:
+        """For a buffer, and for a wrapper, whose `.data` cannot be assigned."""
+        is_parameter = isinstance(self.tensor, nn.Parameter)
+        replacement = nn.Parameter(values, self.tensor.requires_grad) if is_parameter else values
+        if hasattr(self.tensor, "_is_hf_initialized"):  # or the loader would initialize it
+            vars(replacement)["_is_hf_initialized"] = self.tensor._is_hf_initialized
+        self.hold(replacement)
+
+    def _settle(self) -> None:
+        for module in self.holders.values():
+            formats.settle(module)
 
 
 def _is_mapped(tensor: Tensor) -> bool:
-    """torch can resize only the memory that it has allocated."""
-    return is_plain(tensor) and not tensor.untyped_storage().resizable()
+    return tensor.layout is torch.strided and is_mapped(largest_inner_tensor(tensor))
 
 
 def _in_plain_memory(tensor: Tensor, device: torch.device) -> Tensor:
     is_elsewhere = pinned.is_pinned(tensor) or disk.is_on_disk(tensor)
+    if is_wrapper(tensor):
+        return (rebuilt(tensor.detach(), Tensor.clone) if is_elsewhere else tensor.detach()).to(device)
     return pinned.on_host(tensor.detach()).to(device, copy=is_elsewhere)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import targets
+from . import formats, targets
 from .blocks import entry_for
 from .dispatch import dispatch, undispatch
 from .hooks import device_hook, is_model
@@ -91,7 +91,8 @@ def _offload(model: nn.Module, options: dict[str, Any]) -> bool:
     weights = weights_of(model)
     targets.aim(weights, placement)
     for weight in weights:
-        if weight.target == CPU and weight.name in store.in_ram and not store.in_ram[weight.name].is_meta:
+        is_packed = formats.format_of(weight.holders[weight.name]) is not None
+        if weight.target == CPU and not is_packed and weight.name in store.in_ram and not store.in_ram[weight.name].is_meta:
             _take_values(weight, store.in_ram[weight.name])
 
     def finish() -> None:

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
+from . import formats
 from .automatic_maps import usable
 from .blocks import OFFLOADED
 from .offload.folders import OwnFolder
-from .offload.pinned import PinnedWeight
-from .offload.pinning import as_the_model_sees, is_large
 from .parsed_map import DeviceMap, Place
+from .quantizers import map_for_checks
 from .relocation import CPU, Weight
 
 
@@ -41,7 +40,7 @@ def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any
         max_memory = dict(max_memory) if max_memory is not None else usable(free_memory(weights), device_map)
     # The weights have their quantized sizes by now.
     device_map = _get_device_map(model, device_map, max_memory, None)
-    seen_map = as_the_model_sees(device_map, offload_pinned)
+    seen_map = map_for_checks(device_map, offload_pinned, getattr(quantizer, "quantization_config", None))
     if quantizer is not None:
         quantizer.validate_environment(device_map=seen_map)
     return device_map
@@ -70,16 +69,18 @@ def aim(weights: list[Weight], placement: Placement) -> None:
         if weight.tensor.is_meta and place != "meta":
             raise ValueError(f"The model cannot be moved: `{weight.name}` is on the meta device, and has no values.")
         if needs_accelerates_hooks(weight, placement):
-            raise ValueError(f"`{weight.name}` is quantized, and hooks cannot offload it. Pass `offload_pinned=True`.")
+            raise ValueError(f"`{weight.name}` is of a format that hooks cannot offload. Pass `offload_pinned=True`.")
         weight.target = "disk" if place == "disk" else device_of(place)
-        weight.stays_pinned = place == "cpu" and placement.pins and is_large(weight.tensor)
+        weight.stays_pinned = place == "cpu" and placement.pins and weight.is_large
+        if weight.changes_place:
+            formats.prepare_to_move(weight.holders[weight.name])
 
 
 def needs_accelerates_hooks(weight: Weight, placement: Placement) -> bool:
-    """Whether it would be copied for each call, and is of a class that keeps more than its values."""
+    """Whether it would be copied for each call, and is of a class that we have no adapter for."""
     place = placement.device_map.home_of(weight.holders)
     is_copied = place == "disk" or (place == "cpu" and placement.device_map.main != "cpu" and not placement.pins)
-    return is_copied and type(weight.tensor) not in (Tensor, nn.Parameter, PinnedWeight)
+    return is_copied and not weight.is_of_a_known_class
 
 
 def _place_of(weight: Weight, placement: Placement) -> Place:
@@ -87,7 +88,6 @@ def _place_of(weight: Weight, placement: Placement) -> Place:
     place = device_map.home_of(weight.holders)
     if place is None:
         return CPU.type
-    if place not in OFFLOADED or isinstance(weight.tensor, nn.Parameter) or weight.name in device_map.entries:
+    if place not in OFFLOADED or weight.is_weight or weight.name in device_map.entries:
         return place
-    is_saved = weight.name.rpartition(".")[2] not in weight.holders[weight.name]._non_persistent_buffers_set
-    return place if placement.offloads_buffers and is_saved else device_map.main
+    return place if placement.offloads_buffers and weight.is_saved else device_map.main

@@ -1,15 +1,18 @@
 """The forward of a module whose weights are offloaded. It computes with copies, and never changes the module."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..formats import format_of
 from ..hooks import device_hook, hook_device, is_model, offloads
 from ..module_views import rebound
 from ..scopes import Aligned, innermost
 from .fetching import FetchOperands
+from .refetching import keeping_no_weights
 from .views import FetchedView
 
 
@@ -38,6 +41,8 @@ class _Fetching(Aligned):
             return self.__wrapped__(*args, **kwargs)
         hook = device_hook(self.module)
         gpu = hook_device(hook)
+        if format_of(self.module) is not None:
+            return keeping_no_weights(partial(self._call_packed, gpu), self.module, args, kwargs)
         paths = _parts_fetched_whole(self.module, innermost(self.__wrapped__), hook)
         if not paths:
             result = self.__wrapped__(*args, **kwargs)
@@ -51,6 +56,17 @@ class _Fetching(Aligned):
             return forward(*args, **kwargs)
         finally:
             view.write_back()
+
+    def _call_packed(self, gpu: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+        """Nothing is written back: what a quantized layer sets in a call is a cache, and would stay on the GPU."""
+        view = FetchedView(self.module, [""], gpu, FetchOperands())
+        forward = rebound(self.__wrapped__, self.module, view.module)
+        if forward is None:
+            raise RuntimeError(
+                f"An offloaded {type(self.module).__name__} runs on a copy of itself, and its patched `forward` is tied "
+                "to the original. Patch it with a method, or use `register_forward_hook`."
+            )
+        return forward(*args, **kwargs)
 
 
 def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: Any) -> list[str]:

@@ -28,7 +28,9 @@ _origins: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]" = weakref.W
 
 def fetch(source: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy on `device`, whose gradient goes back to `source`."""
-    return note_copy(source.to(device, dtype), source)
+    # bitsandbytes' own `to` would take the scales of `source` along.
+    send = Tensor.to if is_plain(source) else type(source).to
+    return note_copy(send(source, device, dtype), source)
 
 
 def note_copy(copy: Tensor, source: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..formats.wrappers import largest_inner_tensor, rebuilt
 from .copies import is_plain
 from .folders import OwnFolder, writing_to
 
@@ -27,9 +28,10 @@ _file_numbers = itertools.count()
 
 def folder_of(tensor: Tensor) -> OwnFolder | None:
     """None unless `tensor` is on disk."""
-    if not _folders or not tensor.is_cpu or not is_plain(tensor):
+    if not _folders or not tensor.is_cpu:
         return None
-    return _folders.get(tensor.untyped_storage())
+    values = largest_inner_tensor(tensor)
+    return _folders.get(values.untyped_storage()) if is_plain(values) else None
 
 
 def is_on_disk(tensor: Tensor) -> bool:
@@ -38,7 +40,14 @@ def is_on_disk(tensor: Tensor) -> bool:
 
 def written(values: Tensor, name: str, folder: OwnFolder) -> Tensor:
     """The same values, in a new file."""
-    return _written_together({name: values}, folder)[name]
+    return rebuilt(values.detach().cpu(), lambda inner: _written_in_its_order(inner, name, folder))
+
+
+def _written_in_its_order(values: Tensor, name: str, folder: OwnFolder) -> Tensor:
+    """A kernel may depend on the strides, and a file holds only contiguous tensors."""
+    order = values.dim_order()
+    mapped = _written_together({name: values.permute(order)}, folder)[name]
+    return mapped.permute([order.index(dimension) for dimension in range(values.ndim)]).detach()
 
 
 def _written_together(tensors: dict[str, Tensor], folder: OwnFolder) -> dict[str, Tensor]:
@@ -117,5 +126,14 @@ class CopiedToDisk:
         for name, weight in self.model.named_parameters():
             folder = folder_of(weight)
             if folder is not None and id(weight) not in memo:
-                memo[id(weight)] = nn.Parameter(written(weight, name, folder), weight.requires_grad)
+                memo[id(weight)] = _copy_on_disk(weight, name, folder, memo)
         return CopiedToDisk(copy.deepcopy(self.model, memo))
+
+
+def _copy_on_disk(weight: Tensor, name: str, folder: OwnFolder, memo: dict[int, Any]) -> Tensor:
+    values = written(weight, name, folder)
+    if type(weight) is nn.Parameter or not is_plain(weight):
+        return nn.Parameter(values, weight.requires_grad)
+    twin = copy.deepcopy(weight, memo)  # with its class and its scales
+    twin.data = values
+    return twin

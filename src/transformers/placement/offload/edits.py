@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..hooks import execution_device
+from ..hooks import device_hook, execution_device, hook_device, offloads
 from ..moves import is_placed
 from ..relocation import Weight, weights_of
 from . import disk, pinned
@@ -36,6 +36,26 @@ def keeping_places(model: nn.Module, enabled: bool = True) -> Iterator[None]:
     for weight in weights_of(model):
         if weight.name in places:
             places[weight.name].receive(weight)
+
+
+@contextmanager
+def replacing_a_layers_weights(layer: nn.Module) -> Iterator[None]:
+    """For new weights under other names. They go where the largest of the old ones was."""
+    place = _Place(max(weights_of(layer), key=lambda weight: weight.size))
+    yield
+    for weight in weights_of(layer):
+        if weight.is_large:
+            place.receive(weight)
+
+
+@contextmanager
+def visiting_the_gpu(layer: nn.Module) -> Iterator[None]:
+    """An offloaded layer lies on its GPU in here."""
+    with keeping_places(layer):
+        if offloads(layer):
+            for weight in weights_of(layer):
+                weight.send(hook_device(device_hook(layer)))
+        yield
 
 
 class _Place:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import optimizer_state
+from ..formats.wrappers import is_wrapper, largest_inner_tensor, rebuilt
 from .copies import dtype_in_products, note_origin, saving_origins
 from .pages import host_view, mapped_copy, on_host
 
 
-__all__ = ["PinnedWeight", "is_pinned", "move_quantization_state", "on_host", "pin", "staying_pinned"]
+__all__ = ["PinnedWeight", "is_pinned", "on_host", "pin", "pinned_wrapper", "staying_pinned"]
 
 # Above so many tokens, a product reads its weight again and again.
 MAX_TOKENS_IN_PLACE = 128
@@ -54,7 +55,7 @@ class PinnedWeight(nn.Parameter):
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    return host_view(tensor) is not None
+    return host_view(largest_inner_tensor(tensor)) is not None
 
 
 def pin(weight: Tensor, gpu: torch.device) -> None:
@@ -77,21 +78,23 @@ def staying_pinned(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
 
     def convert_and_pin(tensor: Tensor) -> Tensor:
         result = convert(tensor)
-        is_cast = is_pinned(tensor) and result.is_cuda and not is_pinned(result)
-        return mapped_copy(result, result.device) if is_cast else result
+        if not is_pinned(tensor) or not result.is_cuda or is_pinned(result):
+            return result
+        return (pinned_wrapper if is_wrapper(result) else mapped_copy)(result, result.device)
 
     return convert_and_pin
 
 
-def move_quantization_state(weight: Any, device: torch.device, *owners: nn.Module) -> None:
-    """bitsandbytes keeps its scales beside the weight."""
-    if getattr(weight, "quant_state", None) is not None:
-        weight.quant_state.to(device)
-    if getattr(weight, "SCB", None) is not None:
-        weight.SCB, weight.CB = weight.SCB.to(device), weight.data
-    for state in (getattr(owner, "state", None) for owner in owners if weight.dtype is torch.int8):
-        if state is not None and getattr(state, "SCB", None) is not None:  # a layer takes them at its first call
-            state.SCB, state.CB = state.SCB.to(device), weight.data
+def pinned_wrapper(weight: Tensor, gpu: torch.device) -> Tensor:
+    """For a weight that holds other tensors. It passes through the GPU, for which its library may pack it anew."""
+    on_gpu = weight.detach().to(gpu)
+    largest = largest_inner_tensor(on_gpu)
+    return rebuilt(on_gpu, lambda inner: _mapped_in_its_order(inner, gpu) if inner is largest else inner)
+
+
+def _mapped_in_its_order(values: Tensor, gpu: torch.device) -> Tensor:
+    order = values.dim_order()
+    return mapped_copy(values.permute(order), gpu).permute([order.index(each) for each in range(values.ndim)])
 
 
 def _watch_gradients(weight: Tensor) -> None:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...utils import logging
 from ..device_maps import parse_device
+from ..formats.wrappers import largest_inner_tensor
 from ..parsed_map import DeviceMap
 from ..ram import bytes_in_files
 from ..relocation import CPU, Weight
@@ -45,31 +45,26 @@ def pin_offloaded(weights: list[Weight], device_map: DeviceMap) -> DeviceMap:
     """For weights that are at their targets. Returns the map to dispatch by: the same one, if hooks have to do."""
     gpu = torch.device("cuda", int(device_map.main))
     in_ram = [weight for weight in weights if weight.target == CPU and device_map.home_of(weight.holders) == "cpu"]
-    large = [weight for weight in in_ram if is_large(weight.tensor)]
+    large = [weight for weight in in_ram if weight.is_large]
     try:
         # The others make room for their copies as they go.
-        require_ram(bytes_in_files([weight.tensor for weight in large if weight.tensor.is_cpu]))
+        require_ram(bytes_in_files([largest_inner_tensor(each.tensor) for each in large if each.tensor.is_cpu]))
         for weight in logging.tqdm(large, desc="Pinning weights"):
             weight.pin(gpu)
     except (RuntimeError, OSError) as error:
         _unpin(large, error)
         return device_map
     for weight in in_ram:
-        if not is_large(weight.tensor):
+        if not weight.is_large:
             weight.send(gpu)
     return once_pinned(device_map)
-
-
-def is_large(tensor: torch.Tensor) -> bool:
-    """Norms, biases and buffers are not. They are read more often than once, and so go to the GPU."""
-    return isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.numel() > 0
 
 
 def _unpin(weights: list[Weight], error: Exception) -> None:
     for weight in weights:
         if not weight.tensor.is_cpu:
             weight.send(CPU)
-    if any(type(weight.tensor) is not nn.Parameter for weight in weights):
-        raise RuntimeError(f"RAM could not be locked, and hooks cannot offload quantized weights: {error}") from error
+    if not all(weight.is_of_a_known_class for weight in weights):
+        raise RuntimeError(f"RAM could not be locked, and hooks cannot offload this format: {error}") from error
     reason = str(error).strip().partition("\n")[0]
     logger.warning(f"`offload_pinned` is ignored, and hooks copy the weights: RAM could not be locked ({reason}).")

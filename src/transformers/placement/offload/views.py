@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..formats import format_of
 from .copies import fetch, is_plain
 from .fetching import FetchOperands
 
@@ -47,6 +48,9 @@ class FetchedView:
         if "" in paths:
             self._fetch_into(view._parameters, gpu)
             self._fetch_into(view._buffers, gpu)
+            if (own := format_of(module)) is not None:
+                own.unshare_state(view)
+                own.bring_state(view, gpu)
         for name, child in module._modules.items():
             inner = {path.partition(".")[2] for path in paths if path.partition(".")[0] == name}
             if inner and child is not None:
