@@ -213,3 +213,11 @@ class OldAccelerateTest(unittest.TestCase):
             reloaded(model)
             for use in (lambda: reloaded(model, device_map="auto"), lambda: model.set_device_map("cpu")):
                 self.assertRaisesRegex(ImportError, r"accelerate>=1.16.0 .* found accelerate==1.10.1", use)
+
+
+def test_every_name_that_dir_lists_can_be_read():
+    """optimum reads them all when it loads a GPTQ model."""
+    model = tiny_model("llama")
+    assert not {"hf_device_map", "_hf_hook"} & set(dir(model))
+    model.hf_device_map = {"": "cpu"}
+    assert "hf_device_map" in dir(model)

@@ -36,6 +36,7 @@ def _moved_inside(wrapper: Any, place: int) -> Tensor:
 
 
 def make_wrapper_subclass(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A mode does not see this call."""
     is_meta = kwargs.get("device") is not None and parse(kwargs["device"]) == META
     return func(*args, **kwargs | {"device": "meta" if is_meta else "cpu"})
 
@@ -153,7 +154,6 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "get_device": lambda _, tensor: max(place_of(tensor), CPU),
     "device": with_indices_as_gpus,
     "_parse_to": with_indices_as_gpus,
-    "_make_wrapper_subclass": make_wrapper_subclass,
     "data_ptr": data_ptr,
     "numpy": numpy,
     "__array__": numpy,

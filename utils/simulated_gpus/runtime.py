@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from . import allocator, generators, graphs, host_memory, waits
 from .memory import attention_kernel, capacity, empty_cache, peak, reserved, resize, used
 from .mode import SimulatedGpus
-from .overrides import group_by_device_and_dtype
+from .overrides import group_by_device_and_dtype, make_wrapper_subclass
 from .places import address_of, machine, parse, place_of, thread
 
 
@@ -109,6 +109,9 @@ def install(count: int, memory: int = 16 * 2**30) -> None:
     machine.gpu_count = count
     capacity.update(dict.fromkeys(range(count), memory))
     _replace_device_functions(count, memory)
+
+    make_wrapper = functools.partial(make_wrapper_subclass, torch.Tensor._make_wrapper_subclass)
+    torch.Tensor._make_wrapper_subclass = staticmethod(make_wrapper)  # type: ignore[method-assign]
 
     SimulatedGpus().__enter__()
     # A mode is per thread, and is off during `backward()`, where checkpointed code runs again.

@@ -26,6 +26,11 @@ class PlacementMixin:
         with keeping_places(self, enabled=assign):
             return super().load_state_dict(state_dict, strict=strict, assign=assign)  # type: ignore[misc]
 
+    def __dir__(self) -> list[str]:
+        """Libraries read every name that it lists, and a model has these two only once it is placed."""
+        unset = {"hf_device_map", "_hf_hook"} - vars(self).keys()
+        return [name for name in super().__dir__() if name not in unset]
+
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         wrap_methods_if_placed(self)

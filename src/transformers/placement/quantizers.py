@@ -38,15 +38,19 @@ def map_for_checks(device_map: Any, offload_pinned: Any, settings: Any) -> Any:
     return {name: parsed.computes_on(place) for name, place in parsed.entries.items()}
 
 
-def map_for_layers(device_map: Any, offload_pinned: Any, quantizer: Any, files: Sequence[str] | None) -> Any:
-    """The map by which a quantizer chooses the layers to replace, and their kernels."""
+def preprocess(
+    quantizer: Any, model: nn.Module, dtype: Any, device_map: Any, offload_pinned: Any, files: Sequence[str] | None
+) -> None:
+    """Has the quantizer replace the model's layers. It chooses them and their kernels by a map."""
     own = formats.format_named(quantizer.quantization_config)
     seen = map_for_checks(device_map, offload_pinned, quantizer.quantization_config)
-    if own is None or seen is device_map:
-        return seen
-    offloaded = [name for name, place in _parsed(device_map).entries.items() if place in OFFLOADED]
-    revealed = own.entries_to_reveal(quantizer, offloaded, bool(offload_pinned), [str(file) for file in files or ()])
-    return seen | {name: device_map[name] for name in revealed}
+    if own is not None:
+        own.adapt_quantizer(quantizer)
+    if own is not None and seen is not device_map:
+        offloaded = [name for name, place in _parsed(device_map).entries.items() if place in OFFLOADED]
+        for name in own.entries_to_reveal(quantizer, offloaded, bool(offload_pinned), [*map(str, files or ())]):
+            seen[name] = device_map[name]
+    quantizer.preprocess_model(model=model, dtype=dtype, device_map=seen, checkpoint_files=files)
 
 
 def _parsed(device_map: dict[str, Any]) -> DeviceMap:

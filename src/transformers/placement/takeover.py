@@ -73,11 +73,13 @@ class _Store:
 
 
 def _offload(model: nn.Module, options: dict[str, Any]) -> bool:
-    """Returns whether it has offloaded the model."""
+    """Returns whether it has placed the model."""
     is_ours = any(is_model(part) or type(part).__module__.startswith("transformers.") for part in model.modules())
-    if not is_ours or options.get("weights_map") is None:
+    # accelerate moves a quantized weight by building it anew, which it cannot do for every format.
+    splits_packed_layers = isinstance(options.get("offload"), Mapping) and any(map(formats.format_of, model.modules()))
+    if not is_ours or (options.get("weights_map") is None and not splits_packed_layers):
         return False
-    store = _Store(options["weights_map"])
+    store = _Store(options.get("weights_map") or {})
     device_map = _device_map(options, store)
     if device_map.main == "meta":
         return False

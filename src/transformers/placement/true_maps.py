@@ -55,7 +55,7 @@ def true_map(model: nn.Module, written: dict[str, Place], dispatched: Mapping[st
 def _places(model: nn.Module, dispatched: Mapping[str, Place]) -> dict[str, Place]:
     """Where each parameter is, under each of its names."""
     places: dict[str, Place] = {}
-    has_pinned_weights = any(map(is_pinned, model.parameters()))
+    has_pinned_weights = any(map(is_pinned, [*model.parameters(), *model.buffers()]))
     for name, weight in model.named_parameters(remove_duplicate=False):
         entry = entry_for(name, dispatched)
         if entry is None:

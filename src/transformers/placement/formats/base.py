@@ -28,6 +28,9 @@ class Format:
     def prepare_to_move(self, module: nn.Module) -> None:
         """Undoes a layout that only the present device can read, or raises a `ValueError` if it cannot move."""
 
+    def adapt_quantizer(self, quantizer: Any) -> None:
+        """Before it replaces any layer."""
+
     def entries_to_reveal(self, quantizer: Any, offloaded: list[str], pins: bool, files: Sequence[str]) -> list[str]:
         """Of the map's offloaded entries, those that upstream's quantizer must know of. It takes the rest for a GPU's."""
         return []

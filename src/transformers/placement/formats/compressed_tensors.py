@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .base import Format
 
@@ -12,9 +12,19 @@ from .base import Format
 class CompressedTensors(Format):
     methods = ("compressed-tensors",)
 
-    def finish_loading(self, quantizer: Any, model: nn.Module) -> None:
-        quantizer.postprocess_model(model)
+    def adapt_quantizer(self, quantizer: Any) -> None:
         quantizer.compressor.decompress_model = partial(_unpack_in_place, quantizer.compressor)
+        quantizer.param_element_size = _element_size_once_unpacked
+
+
+def _element_size_once_unpacked(model: Any, name: str, weight: Tensor) -> float:
+    """So that "auto" leaves room for the first pass."""
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_compressed = getattr(module, "quantization_status", None) == "compressed" and isinstance(module, nn.Linear)
+    if not is_compressed or leaf not in ("weight", "weight_packed"):
+        return weight.element_size()
+    return module.in_features * module.out_features * model.config.dtype.itemsize / weight.numel()
 
 
 def _unpack_in_place(compressor: Any, model: nn.Module) -> None:

@@ -1,0 +1,212 @@
+"""Each quantized format gives the results of one GPU under each placement, and stays as small as it is there."""
+
+import contextlib
+import copy
+import gc
+from pathlib import Path
+from unittest import mock
+
+import accelerate
+import peft
+import pytest
+import torch
+
+import simulated_gpus
+from transformers import BitsAndBytesConfig, set_seed
+from transformers.integrations import finegrained_fp8
+
+from ..generation.test_replay import warnings_of_replay
+from ..matrices import costly_matrix
+from ..placement_utils import scratch_folder
+from . import formats
+from .formats import LOADERS
+
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"),
+    pytest.mark.filterwarnings("ignore"),
+]
+IS_SIMULATED = simulated_gpus.is_installed()
+IDS = torch.tensor([[5, 9, 33, 7, 12]])
+PLACEMENTS = {
+    "split": {"device_map": {"": 0, "model.layers.1": 1, "lm_head": 1}},
+    "RAM": {"device_map": {"": 0, "model.layers": "cpu"}},
+    "disk": {"device_map": {"": 0, "model.layers": "disk"}},
+    "pinned": {"device_map": {"": 0, "model.layers": "cpu"}, "offload_pinned": True},
+}
+OFFLOADED = ["RAM", "disk", "pinned"]
+# By format and use, what upstream or the format's library lacks on one GPU too.
+NOT_ON_ONE_GPU = {
+    ("quanto", "Saved"): "refused",
+    ("GGUF", "Saved"): "unpacked",
+    ("HQQ", "Saved"): "by HQQ",
+    ("quanto", "LoRA"): "no",
+    ("quanto", "Copied"): "no",
+}
+DRAFT_STEPS_ASIDE = {"bitsandbytes 8-bit"}
+REPLAY_STEPS_ASIDE = {"bitsandbytes 8-bit"}
+
+
+def able(use):
+    return [name for name in LOADERS if (name, use) not in NOT_ON_ONE_GPU]
+
+
+@pytest.fixture(autouse=True)
+def fp8_twin():
+    twin = mock.patch.object(finegrained_fp8, "fp8_linear", formats.fp8_linear_twin)
+    with twin if IS_SIMULATED else contextlib.nullcontext():
+        yield
+
+
+def loaded(name, placement=None):
+    return LOADERS[name](**copy.deepcopy(PLACEMENTS.get(placement, {"device_map": {"": 0}})))
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(IDS.to(model.device)).logits.float().cpu()
+
+
+def assert_same_logits(model, expected):
+    torch.testing.assert_close(logits(model), expected, rtol=1e-3, atol=1e-3)
+
+
+def gpu_bytes():
+    gc.collect()
+    return sum(torch.cuda.memory_allocated(gpu) for gpu in (0, 1))
+
+
+def used_on_one_gpu(name):
+    """Its logits, and the bytes of its blocks after a call."""
+    model = loaded(name)
+    expected, whole = logits(model), gpu_bytes()
+    model.model.layers = None
+    return expected, whole - gpu_bytes()
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "GGUF"])
+def test_one_gpu_is_near_the_plain_model(name):
+    """So that the comparisons below rest on a model that is right."""
+    actual, expected = logits(loaded(name)), logits(formats.plain_model())
+    assert 0 < (actual - expected).norm() / expected.norm() < 0.6
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(LOADERS, PLACEMENTS))
+def test_loaded(name, placement):
+    expected, size = used_on_one_gpu(name)
+    before = gpu_bytes()
+    model = loaded(name, placement)
+    assert_same_logits(model, expected)
+    assert model.hf_device_map == PLACEMENTS[placement]["device_map"]
+    if IS_SIMULATED and placement in OFFLOADED:
+        outside = sum(weight.nbytes for name, weight in model.named_parameters() if ".layers." not in name)
+        assert gpu_bytes() - before - outside < size * (0.25 if placement == "pinned" else 0.02)
+        with simulated_gpus.count_traffic() as traffic:
+            logits(model)
+        reads = 2 if (name, placement) == ("HQQ", "pinned") else 1  # it takes each half of a byte in turn
+        assert 0.7 < traffic.bytes / size < 1.1 * reads
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_moved_after_use(name):
+    before = gpu_bytes()
+    model = loaded(name)
+    expected = logits(model)
+    moves = [lambda: model.to(1), lambda: model.cuda(0)]
+    for placement in ["disk", "split", "pinned", "RAM", "pinned", "disk"]:
+        moves.append(lambda placement=placement: model.set_device_map(**PLACEMENTS[placement]))
+    for move in [*moves, lambda: model.to(1), lambda: model.cpu().to(0)]:
+        assert_same_logits(move(), expected)
+    model.to("cpu")
+    assert not IS_SIMULATED or gpu_bytes() == before
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(able("Saved"), PLACEMENTS))
+def test_saved_and_loaded(name, placement):
+    folder = formats.saved(loaded(name, placement))
+    load = formats.by_fp8 if name == "FP8" else formats.load
+    expected = logits(load(formats.saved(loaded(name)), device_map=0))
+    assert_same_logits(loaded(name), expected)
+    assert_same_logits(load(folder, device_map=0), expected)
+    assert_same_logits(load(folder, **PLACEMENTS[placement]), expected)
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(able("Copied"), PLACEMENTS))
+def test_copied(name, placement):
+    model = loaded(name, placement)
+    expected = logits(model)
+    twin = copy.deepcopy(model)
+    assert_same_logits(twin.cuda(1), expected)
+    assert_same_logits(model, expected)
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(able("LoRA"), PLACEMENTS))
+def test_lora(name, placement):
+    def gradients(model):
+        logits(model)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+        trained = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
+        set_seed(0)
+        for weight in trained.values():
+            weight.data.copy_(torch.randn(weight.shape) / 20)
+        before = gpu_bytes()
+        loss = adapted(IDS.to(0), labels=IDS.to(0)).loss
+        held = gpu_bytes() - before
+        loss.backward()
+        return {name: weight.grad.cpu() for name, weight in trained.items()}, held
+
+    (actual, held), (expected, activations) = gradients(loaded(name, placement)), gradients(loaded(name))
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-3)
+    assert not IS_SIMULATED or held < 1.1 * activations  # the packed weights would add over twice that
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(LOADERS, PLACEMENTS))
+def test_drafted(name, placement):
+    options = {"max_new_tokens": 8, "eos_token_id": None}
+    expected, model, passes = loaded(name).generate(IDS.to(0), **options), loaded(name, placement), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    draft = loaded(name).cuda(1)
+    actual = model.generate(IDS, assistant_model=draft, assistant_confidence_threshold=0, **options)
+    assert actual.tolist() == expected.tolist()
+    assert (len(passes) == 8) == (name in DRAFT_STEPS_ASIDE)
+
+
+@pytest.mark.parametrize("name,placement", costly_matrix(LOADERS, ["split", "pinned"]))
+def test_replayed(name, placement):
+    options = {"max_new_tokens": 8, "eos_token_id": None}
+    expected, model = loaded(name).generate(IDS.to(0), **options), loaded(name, placement)
+    with warnings_of_replay() as warnings:
+        assert model.generate(IDS, use_cuda_graph=True, **options).tolist() == expected.tolist()
+    assert bool(warnings) == (name in REPLAY_STEPS_ASIDE), warnings
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_placed_by_accelerate(name):
+    expected = logits(loaded(name))
+    assert_same_logits(accelerate.cpu_offload(loaded(name), 0), expected)
+    blocks = {"model.layers.0": 0, "model.layers.1": 1, "model.layers.2": "cpu"}
+    others = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0)
+    for device_map in (others | blocks, others | blocks | {"model.layers.2": 1}):
+        logits(model := loaded(name))
+        assert_same_logits(accelerate.dispatch_model(model, device_map), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "HQQ"])
+def test_an_automatic_map_spills_to_ram_and_disk(name):
+    expected, size = used_on_one_gpu(name)
+    model = LOADERS[name](device_map="auto", max_memory={0: int(0.9 * size), "cpu": size // 2})
+    assert {"cpu", "disk"} & set(model.hf_device_map.values())
+    assert_same_logits(model, expected)
+
+
+def test_the_flag_that_keeps_offloaded_layers_unquantized():
+    def config():
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_enable_fp32_cpu_offload=True)
+
+    device_map = {"": 0, "model.layers.1": "cpu"}
+    model = formats.while_loading(config)(device_map=device_map)
+    assert [layer.mlp.up_proj.weight.dtype for layer in model.model.layers] == [torch.int8, torch.float32, torch.int8]
+    assert_same_logits(formats.load(formats.saved(model), device_map=device_map), logits(model))
+
+    quantized = formats.while_loading(config)(device_map=0)
+    assert_same_logits(formats.load(formats.saved(quantized), device_map=device_map), logits(quantized))
