@@ -5,6 +5,7 @@ PATCHSET := PYTHONPATH=utils $(BIN)/python -m patchset
 # One thread per worker: the models are tiny, and there is one worker per core.
 PYTEST := RUN_SLOW=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory test-simulated test-native
+GPTQ_PACKAGES := gptqmodel defuser device-smi logbar protobuf pypcre threadpoolctl tokenicer
 # With the folders, so that a deleted file counts as a change. `patches` alone would name the command.
 SOURCES := setup.py pyproject.toml $(shell find patches/* src utils/patchset -not -path '*__pycache__*')
 
@@ -45,8 +46,11 @@ bench: install stock ## Benchmark drafts against stock and a bare loop, then the
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/offloading.py)
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/disk_memory.py)
 
-downstream: install stock ## Train with TRL and PEFT, and run upstream's and accelerate's own tests of offloading
-	$(BIN)/pip install --quiet trl
+downstream: install stock ## Run GPTQ and AWQ, train with TRL and PEFT, and run upstream's and accelerate's own tests of offloading
+	$(BIN)/pip install --quiet trl optimum
+	# GPT-QModel asks for a later torch than the pinned one, and so lies apart.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/gptq $(GPTQ_PACKAGES)
+	PYTHONPATH=build/gptq $(PYTEST) -p gptqmodel --simulated-gpus 4 tests/quantization -k "GPTQ or AWQ"
 	$(PYTEST) --simulated-gpus 4 -m downstream tests/downstream
 	PYTHONPATH=utils $(BIN)/python utils/accelerate_suite.py
 

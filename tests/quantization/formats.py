@@ -55,7 +55,9 @@ def repacked(pack, settings):
     for name, weight in load_file(folder / "model.safetensors").items():
         is_packed = ".layers." in name and weight.ndim == 2
         prefix = name.removesuffix("weight")
-        tensors |= {prefix + leaf: part.contiguous() for leaf, part in pack(weight).items()} if is_packed else {name: weight}
+        tensors |= (
+            {prefix + leaf: part.contiguous() for leaf, part in pack(weight).items()} if is_packed else {name: weight}
+        )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))

@@ -17,7 +17,7 @@ from transformers.integrations import finegrained_fp8
 
 from ..generation.test_replay import warnings_of_replay
 from ..matrices import costly_matrix
-from ..placement_utils import scratch_folder
+from ..placement_utils import tiny_model
 from . import formats
 from .formats import LOADERS
 
@@ -38,13 +38,14 @@ OFFLOADED = ["RAM", "disk", "pinned"]
 # By format and use, what upstream or the format's library lacks on one GPU too.
 NOT_ON_ONE_GPU = {
     ("quanto", "Saved"): "refused",
-    ("GGUF", "Saved"): "unpacked",
+    ("GGUF", "Saved"): "refused",
     ("HQQ", "Saved"): "by HQQ",
-    ("quanto", "LoRA"): "no",
     ("quanto", "Copied"): "no",
 }
 DRAFT_STEPS_ASIDE = {"bitsandbytes 8-bit"}
-REPLAY_STEPS_ASIDE = {"bitsandbytes 8-bit"}
+REPLAY_STEPS_ASIDE = {"bitsandbytes 8-bit", "AWQ"}
+# Their torch code reads a packed word once for each value in it.
+READS_OF_PINNED_WEIGHTS = {"HQQ": 2, "GPTQ": 9, "AWQ": 8}
 
 
 def able(use):
@@ -103,7 +104,7 @@ def test_loaded(name, placement):
         assert gpu_bytes() - before - outside < size * (0.25 if placement == "pinned" else 0.02)
         with simulated_gpus.count_traffic() as traffic:
             logits(model)
-        reads = 2 if (name, placement) == ("HQQ", "pinned") else 1  # it takes each half of a byte in turn
+        reads = READS_OF_PINNED_WEIGHTS.get(name, 1) if placement == "pinned" else 1
         assert 0.7 < traffic.bytes / size < 1.1 * reads
 
 
@@ -175,6 +176,7 @@ def test_drafted(name, placement):
 def test_replayed(name, placement):
     options = {"max_new_tokens": 8, "eos_token_id": None}
     expected, model = loaded(name).generate(IDS.to(0), **options), loaded(name, placement)
+    logits(model)  # compressed-tensors unpacks in a hook, which a replay would skip
     with warnings_of_replay() as warnings:
         assert model.generate(IDS, use_cuda_graph=True, **options).tolist() == expected.tolist()
     assert bool(warnings) == (name in REPLAY_STEPS_ASIDE), warnings
@@ -210,3 +212,39 @@ def test_the_flag_that_keeps_offloaded_layers_unquantized():
 
     quantized = formats.while_loading(config)(device_map=0)
     assert_same_logits(formats.load(formats.saved(quantized), device_map=device_map), logits(quantized))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_fp8_experts_travel_only_if_they_are_routed_to(place):
+    folder = formats.saved(tiny_model("mixtral", hidden_size=64, intermediate_size=64, num_local_experts=16))
+    options = {"quantization_config": formats.fp8_config(), "experts_implementation": "eager"}
+    reference = formats.by_fp8(folder, device_map=0, **options)
+    model = formats.by_fp8(folder, device_map={"": 0, "model.layers.*.mlp.experts": place}, **options)
+    assert_same_logits(model, logits(reference))
+    if IS_SIMULATED:
+        size = sum(weight.nbytes for name, weight in model.named_parameters() if ".experts." in name)
+        with torch.no_grad(), simulated_gpus.count_traffic() as traffic:
+            model(IDS[:, :1].to(0))
+        assert 1 <= traffic.bytes / (size * 2 / 16) < 1.1
+
+
+def test_a_layer_whose_kernel_holds_addresses_is_refused_and_nothing_moves():
+    model = formats.plain_model().to(0)
+    layer = model.model.layers[2].mlp.up_proj
+    layer.register_buffer("qweight", torch.zeros(2, 2, device=0))
+    layer.q_handle = 1
+    for move in (lambda: model.to(1), lambda: model.set_device_map(**PLACEMENTS["RAM"])):
+        with pytest.raises(ValueError, match="another `backend`"):
+            move()
+        assert {weight.device.index for weight in model.parameters()} == {0}
+
+
+def test_the_table_in_the_docs_says_what_these_tests_hold():
+    def row(name):
+        cells = [name, *["yes"] * (len(PLACEMENTS) + 1)]
+        cells += [NOT_ON_ONE_GPU.get((name, use), "yes") for use in ("Copied", "Saved", "LoRA")]
+        cells += ["steps aside" if name in aside else "yes" for aside in (DRAFT_STEPS_ASIDE, REPLAY_STEPS_ASIDE)]
+        return f"| {' | '.join(cells)} |"
+
+    table = "\n".join(map(row, LOADERS))
+    assert table in (Path(__file__).parents[2] / "docs" / "quantization.md").read_text(), table

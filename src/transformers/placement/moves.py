@@ -31,7 +31,9 @@ def is_placed(model: nn.Module) -> bool:
     # Entries are counted, not devices: a tie can bring a split model to one GPU, and it keeps its hooks.
     if any(len(device_map) > 1 for device_map in maps) or has_offloaded_weights(model):
         return True
-    return any(pinned.is_pinned(weight) or disk.is_on_disk(weight) for weight in chain(model.parameters(), model.buffers()))
+    return any(
+        pinned.is_pinned(weight) or disk.is_on_disk(weight) for weight in chain(model.parameters(), model.buffers())
+    )
 
 
 def set_device_map(model: Any, device_map: Any, max_memory: Any, offload_folder: Any, offload_pinned: Any) -> None:

@@ -94,7 +94,12 @@ def _offload(model: nn.Module, options: dict[str, Any]) -> bool:
     targets.aim(weights, placement)
     for weight in weights:
         is_packed = formats.format_of(weight.holders[weight.name]) is not None
-        if weight.target == CPU and not is_packed and weight.name in store.in_ram and not store.in_ram[weight.name].is_meta:
+        if (
+            weight.target == CPU
+            and not is_packed
+            and weight.name in store.in_ram
+            and not store.in_ram[weight.name].is_meta
+        ):
             _take_values(weight, store.in_ram[weight.name])
 
     def finish() -> None:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...utils import logging
 from .base import Format, brought
 
 
+logger = logging.get_logger(__name__)
 # ExLlama's C++ objects hold the addresses of the weights.
 HANDLES = ("q_handle", "q4")
 
@@ -40,12 +42,25 @@ class Gptq(Format):
 
     def finish_loading(self, quantizer: Any, model: nn.Module) -> None:
         """A layer's `post_init` repacks its weights for the kernel, which it can do only on the GPU."""
+        layers: list[Any] = [module for module in model.modules() if self.packed_tensor(module) is not None]
+        shapes = [layer.qweight.shape for layer in layers]
         with ExitStack() as stack:
-            for module in model.modules():
-                if self.packed_tensor(module) is not None and hasattr(module, "post_init"):
-                    vars(module)["post_init"] = partial(_post_init_on_the_gpu, module)
-                    stack.callback(vars(module).pop, "post_init")
+            for layer in layers:
+                vars(layer)["post_init"] = partial(_post_init_on_the_gpu, layer)
+                stack.callback(vars(layer).pop, "post_init")
             quantizer.postprocess_model(model)
+
+        # A save writes the layers as they are now, so its config must say what they have become.
+        if shapes != [layer.qweight.shape for layer in layers]:
+            quantizer.is_serializable = _says_why_it_cannot_be_saved
+        settings = model.config.quantization_config
+        if settings.format == "gptq" and any(layer.qzero_format() == 2 for layer in layers):
+            settings.format = "gptq_v2"
+
+
+def _says_why_it_cannot_be_saved() -> bool:
+    logger.warning('The kernel has repacked these weights. To save them, load them with the "torch" backend.')
+    return False
 
 
 def _post_init_on_the_gpu(module: Any, *args: Any, **kwargs: Any) -> None:

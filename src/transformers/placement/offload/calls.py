@@ -13,7 +13,8 @@ from ..module_views import rebound
 from ..scopes import Aligned, innermost
 from .fetching import FetchOperands
 from .refetching import keeping_no_weights
-from .views import FetchedView
+from .routed_experts import routed_call
+from .views import FetchedView, view_of_experts
 
 
 TORCH_ONLY_PACKAGES = ("torch.nn.", "transformers.pytorch_utils")
@@ -48,6 +49,12 @@ class _Fetching(Aligned):
             result = self.__wrapped__(*args, **kwargs)
             # A table of positions may look up its rows with no tensor of the GPU's.
             return result.to(gpu) if isinstance(self.module, nn.Embedding) and isinstance(result, Tensor) else result
+
+        routed = routed_call(self.module, args, kwargs) if hook.is_in_experts else None
+        if routed is not None:
+            experts, own_args = routed
+            if forward := rebound(self.__wrapped__, self.module, view_of_experts(self.module, experts, gpu)):
+                return forward(*own_args)
 
         view = FetchedView(self.module, paths, gpu, net)
         # A function that is tied to the module itself still has the net.

@@ -11,11 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import format_of
-from .copies import fetch, is_plain
+from .copies import fetch, fetch_slices, is_plain
 from .fetching import FetchOperands
 
 
 TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def view_of_experts(module: nn.Module, experts: list[int], gpu: torch.device) -> nn.Module:
+    """For a module whose tensors all have a row for each expert."""
+    view: Any = object.__new__(type(module))
+    vars(view).update(vars(module), num_experts=len(experts))
+    for table in ("_parameters", "_buffers"):
+        tensors = vars(module)[table].items()
+        vars(view)[table] = {
+            name: each if each is None else fetch_slices(each, experts, gpu) for name, each in tensors
+        }
+    return view
 
 
 class FetchedView:
