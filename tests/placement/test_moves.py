@@ -138,9 +138,7 @@ def test_quantized(bits):
     model = reloaded(reference, device_map=0, quantization_config=BitsAndBytesConfig(**{f"load_in_{bits}bit": True}))
     inputs = tiny_inputs(reference)
     expected = model(**inputs).logits
-    with pytest.raises(ValueError, match="dispatched on the CPU"):
-        model.set_device_map(**arguments(reference, "offloaded"))
-    for placement in ["split", "pinned", "cuda:1"]:
+    for placement in ["offloaded", "split", "pinned", "cuda:1"]:
         torch.testing.assert_close(model.set_device_map(**arguments(reference, placement))(**inputs).logits, expected)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Format:
-    """A layer's *state* is what it keeps outside its parameters and buffers, such as scales. torch does not move it."""
+    """A layer's *state* is what it keeps outside its parameters and buffers, such as scales. torch leaves it."""
 
     # The `quant_method` of its configs.
     methods: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Format:
         """Before it replaces any layer."""
 
     def entries_to_reveal(self, quantizer: Any, offloaded: list[str], pins: bool, files: Sequence[str]) -> list[str]:
-        """Of the map's offloaded entries, those that upstream's quantizer must know of. It takes the rest for a GPU's."""
+        """The offloaded entries that upstream's quantizer must know of. It takes the rest for a GPU's."""
         return []
 
     def finish_loading(self, quantizer: Any, model: nn.Module) -> None:

@@ -18,7 +18,7 @@ class _Bitsandbytes(Format):
     methods = ("bitsandbytes",)
 
     def entries_to_reveal(self, quantizer: Any, offloaded: list[str], pins: bool, files: Sequence[str]) -> list[str]:
-        """`llm_int8_enable_fp32_cpu_offload` leaves these unquantized. A checkpoint's layers are as they were saved."""
+        """`llm_int8_enable_fp32_cpu_offload` leaves these unquantized. A checkpoint's layers stay as saved."""
         if not quantizer.quantization_config.llm_int8_enable_fp32_cpu_offload:
             return []
         if not quantizer.pre_quantized:

@@ -1,4 +1,4 @@
-"""compressed-tensors unpacks a model at its first pass. Before that it removes all hooks, to offload in its own way."""
+"""compressed-tensors unpacks a model at its first pass. It would first remove all hooks, to offload by itself."""
 
 from functools import partial
 from typing import Any

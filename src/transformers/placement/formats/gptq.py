@@ -1,4 +1,4 @@
-"""GPTQ and AWQ layers, which GPT-QModel runs. Their weights are buffers, and a kernel keeps more tensors as attributes."""
+"""GPTQ and AWQ layers, which GPT-QModel runs. Their weights are buffers, and some tensors are attributes."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -36,8 +36,8 @@ class Gptq(Format):
     def prepare_to_move(self, module: nn.Module) -> None:
         if "exllama" in type(module).__name__.lower() or any(vars(module).get(name) for name in HANDLES):
             raise ValueError(
-                "ExLlama's kernels hold the addresses of their weights, so these cannot be moved or offloaded. Load the "
-                'model with another `backend` in its quantization config, such as "marlin", "torch" or "torch_awq".'
+                "ExLlama's kernels hold the addresses of their weights, so these cannot be moved or offloaded. "
+                'Load the model with another `backend` in its config, such as "marlin", "torch" or "torch_awq".'
             )
 
     def finish_loading(self, quantizer: Any, model: nn.Module) -> None:

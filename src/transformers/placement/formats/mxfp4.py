@@ -18,8 +18,8 @@ class Mxfp4(Format):
 
     def prepare_to_move(self, module: nn.Module) -> None:
         raise ValueError(
-            "The Hub's MXFP4 kernels have laid these experts out for their GPU, so they cannot be moved. Load the model "
-            "with the device map that you want."
+            "The Hub's MXFP4 kernels have laid these experts out for their GPU, so they cannot be moved. Load the "
+            "model with the device map that you want."
         )
 
     def entries_to_reveal(self, quantizer: Any, offloaded: list[str], pins: bool, files: Sequence[str]) -> list[str]:

@@ -70,8 +70,8 @@ class _Fetching(Aligned):
         forward = rebound(self.__wrapped__, self.module, view.module)
         if forward is None:
             raise RuntimeError(
-                f"An offloaded {type(self.module).__name__} runs on a copy of itself, and its patched `forward` is tied "
-                "to the original. Patch it with a method, or use `register_forward_hook`."
+                f"An offloaded {type(self.module).__name__} runs on a copy of itself, and its patched `forward` is "
+                "tied to the original. Patch it with a method, or use `register_forward_hook`."
             )
         return forward(*args, **kwargs)
 
