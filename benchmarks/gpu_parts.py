@@ -65,6 +65,14 @@ class GpuParts(Harness):
             first, second, third = (f"{run['share']:.2f}" for run in runs)
             title = f"Bytes fetched per token over those needed, {shape} in RAM"
             yield title, first, f"{second} by hooks, {third} pinned", "", "simulated"
+        for shape in ("4-bit experts", "4-bit dense"):
+            runs = [self.ask(ours, "offload_bytes", shape=shape, way=way) for way in ("hooks", "pinned")]
+            cell = "{:.2f} by hooks, {:.2f} pinned".format(*(run["share"] for run in runs))
+            yield f"Bytes fetched per token over those needed, {shape} in RAM", "refused", cell, "", "simulated"
+
+    def quantized(self) -> Iterator[Row]:
+        for shape in ("4-bit experts", "4-bit dense"):
+            yield from self._offloaded(shape, [[], ["hooks"], ["pinned", "pinned, replayed"]])
 
     def experts(self) -> Iterator[Row]:
         yield from self._offloaded("experts", [["hooks"], ["hooks"], ["pinned", "pinned, replayed"]])
@@ -81,6 +89,8 @@ class GpuParts(Harness):
             return
         bus = self.ask(self.workers["ours"], "bus_speed")["speed"]
         for package, ways in zip(["stock", "ours", "ours"], groups):
+            if not ways:
+                continue
             worker = self.start(package, self.options.devices, *["-m", "simulated_gpus", "1"] * self.options.small)
             for way in ways:
                 run = self.ask(worker, "offload_time", shape=shape, way=way, is_small=self.options.small)
@@ -91,7 +101,7 @@ class GpuParts(Harness):
                 cell += f"; peak GiB: {run['gpu'] / 2**30:.1f} on the GPU, {run['ram'] / 2**30:.1f} in RAM"
                 kind = "no speed: small shapes" if self.options.small else "measured"
                 yield (
-                    f"{shape.title()} in RAM, {way}",
+                    f"{shape.capitalize()} in RAM, {way}",
                     cell * (package == "stock"),
                     cell * (package == "ours"),
                     "",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from models import chain_pair
 
-from transformers import AutoModelForCausalLM, GenerationConfig, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, Qwen3MoeConfig
 
 
 # 12 of the 48 layers of Qwen3-30B-A3B.
@@ -27,7 +27,7 @@ SMALL_MIXTURE = MIXTURE | {
 @functools.lru_cache(maxsize=1)
 def offloaded(shape: str, is_pinned: bool, is_small: bool) -> tuple[Any, Any, int]:
     """The model, its draft, and the bytes in RAM that one token needs."""
-    if shape == "dense":
+    if shape.endswith("dense"):
         model, draft = chain_pair("cuda:0", is_small)
         depth, share = model.config.num_hidden_layers, 1.0
         in_ram = [f"model.layers.{layer}" for layer in range(depth // 2, depth)]
@@ -38,7 +38,6 @@ def offloaded(shape: str, is_pinned: bool, is_small: bool) -> tuple[Any, Any, in
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         in_ram = [f"model.layers.{layer}.mlp.experts" for layer in range(config.num_hidden_layers)]
         share = config.num_experts_per_tok / config.num_experts
-    needed = share * sum(weight.nbytes for name in in_ram for weight in model.get_submodule(name).parameters())
     # Stock takes no entry inside another.
     parents = {name.rpartition(".")[0] for name, _ in [*model.named_parameters(), *model.named_buffers()]}
     device_map: dict[str, Any] = {
@@ -47,11 +46,20 @@ def offloaded(shape: str, is_pinned: bool, is_small: bool) -> tuple[Any, Any, in
     options = {"device_map": device_map | dict.fromkeys(in_ram, "cpu")} | (
         {"offload_pinned": True} if is_pinned else {}
     )
+    if shape.startswith("4-bit"):
+        settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": model.dtype}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **settings)
     model = model.cpu()
     loaded = type(model).from_pretrained(
         None, config=model.config, state_dict=model.state_dict(), dtype=model.dtype, **options
     )
+    needed = share * sum(_bytes(weight) for name in in_ram for weight in loaded.get_submodule(name).parameters())
     return loaded, draft, int(needed)
+
+
+def _bytes(weight: Any) -> int:
+    state = getattr(weight, "quant_state", None)
+    return weight.nbytes + (0 if state is None else state.absmax.nbytes)
 
 
 def _run(shape: str, way: str, is_small: bool, length: int, tokens: int) -> list[int]:

@@ -43,7 +43,10 @@ PARTS = {
     "placement": Part("Placement", [*PARALLEL, "tests/placement"], True),
     "rest": Part(
         "The other tests",
-        [*PARALLEL, *(f"tests/{name}" for name in ("models", "pipelines", "planning", "parity", "upstream"))],
+        [
+            *PARALLEL,
+            *(f"tests/{name}" for name in ("models", "pipelines", "planning", "quantization", "parity", "upstream")),
+        ],
         True,
     ),
     "ranks": Part("Several processes", [*PYTEST, "tests/distributed"]),
@@ -52,6 +55,7 @@ PARTS = {
     "compiled": Part("Replay against compiled stock", [*BENCHMARK, "compiled"]),
     "experts": Part("Experts in RAM", [*BENCHMARK, "experts"]),
     "dense": Part("Half of a dense model in RAM", [*BENCHMARK, "dense"]),
+    "quantized": Part("4-bit experts and blocks in RAM", [*BENCHMARK, "quantized"]),
 }
 
 
