@@ -101,6 +101,10 @@ def packed_weights(bits, group=None, kind="int", **more):
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"], **more}
 
 
+def quantized_config(config, settings):
+    return type(config).from_dict(config.to_dict() | {"quantization_config": settings})
+
+
 LLAMA_LINEAR, LLAMA_TABLES = 6_979_321_856, 2 * 128256 * 4096
 LLAMA = transformers.LlamaConfig(dtype="float16", **LLAMA_8B)
 GPT_OSS_20B = transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32, dtype="bfloat16")
@@ -118,24 +122,19 @@ SPARED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_
         (LLAMA, AWQ, LLAMA_LINEAR * (0.5 + 2.5 / 128) + 2 * LLAMA_TABLES),
         (LLAMA, {"quant_method": "gptq", "bits": 8, "group_size": 32}, LLAMA_LINEAR * (1 + 3 / 32) + 2 * LLAMA_TABLES),
         (LLAMA, {"quant_method": "gptq", "bits": 4, "group_size": -1}, LLAMA_LINEAR / 2 + 2 * LLAMA_TABLES),
-        (LLAMA, packed_weights(4, 128, format="pack-quantized"), LLAMA_LINEAR * (0.5 + 2 / 128) + 2 * LLAMA_TABLES),
-        (LLAMA, packed_weights(8, kind="float", format="float-quantized"), LLAMA_LINEAR + 2 * LLAMA_TABLES),
-        (
-            LLAMA,
-            packed_weights(4, 16, "float", format="nvfp4-pack-quantized"),
-            LLAMA_LINEAR * 9 / 16 + 2 * LLAMA_TABLES,
-        ),
+        (LLAMA, packed_weights(4, 128, format="pack-quantized"), LLAMA_LINEAR * (2 + 2 / 128) + 2 * LLAMA_TABLES),
+        (LLAMA, packed_weights(8, kind="float", format="float-quantized"), 2 * (LLAMA_LINEAR + LLAMA_TABLES)),
         (QWEN, AWQ, (QWEN_EXPERTS + QWEN_ATTENTION) * (0.5 + 2.5 / 128) + 2 * QWEN_REST),
         (
             QWEN,
-            packed_weights(8, format="int-quantized", ignore=["lm_head", "re:.*self_attn.*"]),
-            QWEN_EXPERTS + 2 * (QWEN_ATTENTION + QWEN_REST),
+            packed_weights(4, 32, format="pack-quantized"),
+            QWEN_ATTENTION * (2 + 2 / 32) + 2 * (QWEN_EXPERTS + QWEN_REST),
         ),
         (DEEPSEEK_V3, FP8, 671.03e9 + 2 * 129280 * 7168),
         (GPT_OSS_20B, {"quant_method": "mxfp4", "modules_to_not_convert": SPARED}, 19.11e9 * 17 / 32 + 2 * 1.804e9),
     ],
 )
 def test_quantized_checkpoints_are_sized_from_their_config(config, settings, size):
-    folder = saved(type(config).from_dict(config.to_dict() | {"quantization_config": settings}))
+    folder = saved(quantized_config(config, settings))
     plan = plan_placement(folder, max_memory={0: "2TB"}, max_length=16)
     assert total(plan, "weights") == pytest.approx(size, rel=0.005) and plan.to_dict()["quantized"]

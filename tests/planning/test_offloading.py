@@ -94,7 +94,7 @@ def test_a_4_bit_model_fills_the_gpu_first():
     plan = plan_placement(
         config_only(LLAMA_70B), max_memory=CARD, quantization_config=BitsAndBytesConfig(load_in_4bit=True)
     )
-    assert 0 <= plan.free()[0] < GIB and plan.to_dict()["offload_pinned"]
+    assert 0 <= plan.free()[0] < GIB and "pass offload_pinned=True" in str(plan)
 
 
 def tight_plan(model, share, **options):

@@ -9,7 +9,7 @@ from .places import Place
 
 
 class PlannedMap(dict):
-    # Quantized weights can be offloaded in no other way.
+    # Only a plan in a JSON file can ask for this.
     offload_pinned = False
     # Where the last states are, for a head that the plan does not know
     last_device: Place | None = None

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 
 from ..integrations.accelerate import compute_module_sizes
 from ..models.auto import AutoConfig, modeling_auto
+from ..placement.places import Place
 from ..quantizers.auto import AutoHfQuantizer
 from ..utils import ContextManagers
-from . import quantized
+from .matrices import PackedSize
+from .quantization import Quantization
 
 
 GENERATING = (
@@ -20,6 +23,22 @@ GENERATING = (
     modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 )
+# For the formats that only their own library can size
+PACKAGES = {
+    "aqlm": "'aqlm[gpu,cpu]'",
+    "auto-round": "auto-round",
+    "eetq": "kernels",
+    "fouroversix": "fouroversix",
+    "fp_quant": "fp_quant",
+    "higgs": "flute-kernel fast_hadamard_transform",
+    "hqq": "hqq",
+    "quanto": "optimum-quanto",
+    "quark": "amd-quark",
+    "sinq": "sinq",
+    "spqr": "'spqr_quant[gpu]'",
+    "torchao": "torchao",
+    "vptq": "vptq",
+}
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -37,12 +56,17 @@ class EmptyModel:
     """
     Attributes:
         model: Not quantized, so that it can be traced.
-        sizes: By weight name, as loaded. A tied weight counts under its source alone.
-        packed: The names of the quantized weights.
-        quantization: Its settings, or an empty dict.
+        sizes: By weight name, as it runs on the GPUs of `budgets`. A tied weight counts under its source alone.
+        packed: By name, the sizes of the quantized weights in more detail.
     """
 
-    def __init__(self, source: Any, dtype: torch.dtype | None, quantization_config: Any) -> None:
+    def __init__(
+        self,
+        source: Any,
+        dtype: torch.dtype | None,
+        quantization_config: Any,
+        budgets: Mapping[Place, int] | None = None,
+    ) -> None:
         if isinstance(source, nn.Module):
             source = source.get_base_model() if hasattr(source, "get_base_model") else source  # PEFT's wrapper
             kind, config, dtype = type(source), copy.deepcopy(source.config), dtype or source.dtype
@@ -51,18 +75,14 @@ class EmptyModel:
             kind = _model_class(config)
         config.dtype = dtype or config.dtype or torch.float32
         saved = vars(config).pop("quantization_config", None)
-        settings = saved or quantization_config or {}
-        self.quantization: dict[str, Any] = settings if isinstance(settings, dict) else settings.to_dict()
+        saved = saved or vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
+        self.quantization = Quantization(saved, quantization_config)
         self.model = _built(kind, config).eval()
         self.plain_sizes = _sizes(self.model, None)
 
-        if not settings:
-            packed = {}
-        elif quantized.method_of(self.quantization) in quantized.FORMATS:
-            packed = quantized.packed_sizes(self.model, self.quantization)
-        else:
-            packed = self._packed_by(AutoHfQuantizer.from_config(settings, pre_quantized=saved is not None))
-        self.sizes, self.packed = self.plain_sizes | packed, set(packed)
+        packed = self.quantization.sizes(self.model, source, budgets)
+        self.packed = self._packed_by_library() if packed is None else packed
+        self.sizes = self.plain_sizes | {name: size.total for name, size in self.packed.items()}
         if isinstance(source, nn.Module):
             self._add_adapters(source)
 
@@ -71,7 +91,16 @@ class EmptyModel:
         decoder = self.model.get_decoder()
         return {*(decoder if decoder._modules else self.model).modules(), self.model.get_output_embeddings()}
 
-    def _packed_by(self, quantizer: Any) -> dict[str, int]:
+    def _packed_by_library(self) -> dict[str, PackedSize]:
+        method = self.quantization.method
+        try:
+            quantizer = AutoHfQuantizer.from_config(self.quantization.config, pre_quantized=self.quantization.is_saved)
+            return self._packed_by(quantizer)
+        except (ImportError, NameError) as error:  # upstream's integrations import a library only if it is there
+            advice = f"pip install {PACKAGES[method]}" if method in PACKAGES else str(error)
+            raise ImportError(f"Planning a model in the {method} format needs its library: {advice}") from error
+
+    def _packed_by(self, quantizer: Any) -> dict[str, PackedSize]:
         model = _built(type(self.model), copy.deepcopy(self.model.config), quantizer)
         by_module: dict[str, int] = {}
         for name, size in _sizes(model, quantizer).items():
@@ -79,7 +108,7 @@ class EmptyModel:
                 # What a quantizer adds to a module, or has in place of its weight, counts as that weight.
                 name = name if name in self.plain_sizes else f"{name.rpartition('.')[0]}.weight"
                 by_module[name] = by_module.get(name, 0) + size
-        return {name: size for name, size in by_module.items() if name in self.plain_sizes}
+        return {name: PackedSize(size) for name, size in by_module.items() if name in self.plain_sizes}
 
     def _add_adapters(self, source: nn.Module) -> None:
         """They stay on the GPU, as buffers do."""
@@ -124,6 +153,4 @@ def _sizes(model: Any, quantizer: Any) -> dict[str, int]:
         weights[name] = int(sizes.get(name, 0))
         if weights[name] == weight.numel() * 2 and any(f".{part}." in f".{name}." for part in kept_in_float32):
             weights[name] *= 2
-        elif type(weight).__name__ == "Params4bit":  # a scale for each 64 values, itself quantized or in float32
-            weights[name] += weight.numel() // 64 * (1 if weight.compress_statistics else 4)
     return weights

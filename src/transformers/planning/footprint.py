@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..placement.places import Place
 from .empty_model import EmptyModel
 from .expert_copies import expert_copies
 from .layer_memory import FLOAT32, CacheLayer, LayerMemory, block_memory, cache_layers
@@ -46,9 +47,15 @@ class Need(NamedTuple):
 
 
 class Footprint:
-    def __init__(self, source: Any, dtype: Any = None, quantization_config: Any = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        dtype: Any = None,
+        quantization_config: Any = None,
+        budgets: Mapping[Place, int] | None = None,
+    ) -> None:
         self.name = (source.name_or_path or type(source).__name__) if isinstance(source, nn.Module) else str(source)
-        self.empty = EmptyModel(source, dtype, quantization_config)
+        self.empty = EmptyModel(source, dtype, quantization_config, budgets)
         self.model, self.offloading = self.empty.model, Offloading(self.empty)
         self._size = sum(self.empty.sizes.values())
         self.dtype = self.model.config.dtype
@@ -129,7 +136,7 @@ class Footprint:
 
     def _unpacked(self, weight: Any, tokens: int) -> int:
         outputs, inputs = weight.shape[-2:]
-        settings = self.empty.quantization
+        settings = self.empty.quantization.settings
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)
         name = str(settings.get("bnb_4bit_compute_dtype", self.dtype))

@@ -17,6 +17,10 @@ def label(device: Place) -> str:
     return f"GPU {device}" if isinstance(device, int) else "CPU" if device == "cpu" else device
 
 
+def gpus_in(budgets: Mapping[Place, int]) -> list[Place]:
+    return [device for device, size in budgets.items() if device not in ("cpu", "disk") and size > 0]
+
+
 def parse_size(size: Any) -> int:
     """GB is 10^9 bytes and GiB is 2^30, in any case. A bare G is GB."""
     if isinstance(size, (int, float)) and not isinstance(size, bool) and 0 <= size < float("inf"):

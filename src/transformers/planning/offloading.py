@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..placement.blocks import entry_for, routed_experts_in
 from .empty_model import EmptyModel
-from .quantized import OFFLOADABLE, method_of
+from .matrices import PackedSize
 
 
 # The encoder's keys and values are computed once, and then cached.
@@ -17,33 +17,42 @@ EXPERT_COUNT = ("num_experts", "num_routed_experts", "total_experts", "moe_num_e
 
 class Offloading:
     def __init__(self, empty: EmptyModel) -> None:
-        self._empty, model, settings = empty, empty.model, empty.quantization
+        self._empty, model = empty, empty.model
         self.experts = routed_experts_in(model)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._generates = model.can_generate()
         self._decoding = empty.decoder_modules()
-        is_bitsandbytes = bool(settings.get("load_in_4bit") or settings.get("load_in_8bit"))
-        self._is_unpacked = bool(settings.get("llm_int8_enable_fp32_cpu_offload"))
-        self.needs_pinning = is_bitsandbytes and not self._is_unpacked
-        self._takes_packed = is_bitsandbytes or method_of(settings) in OFFLOADABLE
 
     def is_possible(self, name: str) -> bool:
-        return self._takes_packed or name not in self._empty.packed
+        return self._empty.quantization.can_offload or name not in self._empty.packed
 
     def staying(self, name: str) -> int:
-        """The bytes that remain on the GPU: buffers, and beside pinned weights their scales and all vectors."""
-        size, weight = self._empty.sizes.get(name, 0), self._parameters.get(name)
-        if weight is None or (self.needs_pinning and weight.ndim < 2) or not self.is_possible(name):
-            return size
-        if self.needs_pinning and name in self._empty.packed:
-            return size - weight.numel() // (2 if self._empty.quantization.get("load_in_4bit") else 1)
-        return 0
+        """The bytes that remain on the GPU: buffers, and the formats that cannot leave it."""
+        if name in self._parameters and self.is_possible(name):
+            return 0
+        return self._empty.sizes.get(name, 0)
 
     def stored(self, name: str) -> int:
-        if self._is_unpacked and name in self._empty.packed:
+        if self._empty.quantization.spares_offloaded and name in self._empty.packed:
             return self._empty.plain_sizes[name]
         return self._empty.sizes.get(name, 0) - self.staying(name)
+
+    def pinning_room(self, name: str) -> int:
+        """Of the stored bytes, the vectors, which `offload_pinned=True` keeps on the GPU. A plan holds either way."""
+        if name in self._parameters and self._parameters[name].ndim < 2:
+            return self.stored(name)
+        return self._packed(name).vectors
+
+    def never_on_disk(self, name: str) -> int:
+        """Of the stored bytes, those that are in RAM when the map says "disk"."""
+        return self._packed(name).never_on_disk
+
+    def _packed(self, name: str) -> PackedSize:
+        """The packed tensors that an offloaded weight has."""
+        if self._empty.quantization.spares_offloaded:
+            return PackedSize(0)
+        return self._empty.packed.get(name, PackedSize(0))
 
     def load_room(self, name: str) -> int:
         """On the GPU, while its module runs. Of a table only rows come."""

@@ -7,6 +7,7 @@ from ..placement.blocks import entry_for, tied_parts
 from ..placement.places import Place, in_order
 from .footprint import Footprint
 from .groups import Group, GroupSums
+from .memory import gpus_in
 from .workload import Workload
 
 
@@ -42,7 +43,7 @@ class Packer:
 
     def on_gpus(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
         """On the fewest GPUs, which cross the least, and as evenly as their budgets allow."""
-        by_size = sorted(_gpus(budgets), key=lambda gpu: -budgets[gpu])
+        by_size = sorted(gpus_in(budgets), key=lambda gpu: -budgets[gpu])
         for count in range(1, len(by_size) + 1):
             for order in (in_order(by_size[:count]), by_size[:count]):
                 if device_map := _fill(self.groups, {gpu: budgets[gpu] for gpu in order}):
@@ -55,19 +56,21 @@ class Packer:
         return None
 
     def with_offload(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
-        """Offloads no more than it must. Without room on a GPU even then, the CPU computes."""
-        for gpus in ([in_order(_gpus(budgets))] if _gpus(budgets) else []) + [["cpu"] * ("cpu" in budgets)]:
-            allowed = ["cpu"] if self.footprint.offloading.needs_pinning else ["cpu", "disk"]
-            stores: dict[Place, int] = {
-                store: budgets[store] for store in allowed if store in budgets and store not in gpus
-            }
-            if gpus and (device_map := self._offloading({gpu: budgets[gpu] for gpu in gpus}, stores)):
+        """Computes on the GPUs, and offloads no more than it must. One too small to be the main is skipped."""
+        gpus = in_order(gpus_in(budgets))
+        stores: dict[Place, int] = {store: budgets[store] for store in ("cpu", "disk") if store in budgets}
+        for main in range(len(gpus)):
+            if device_map := self._offloading({gpu: budgets[gpu] for gpu in gpus[main:]}, stores):
                 return device_map
         return None
 
+    def on_cpu(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
+        if "cpu" not in budgets:
+            return None
+        return self._offloading({"cpu": budgets["cpu"]}, {"disk": budgets["disk"]} if "disk" in budgets else {})
+
     def _offloading(self, gpus: dict[Place, int], stores: dict[Place, int]) -> dict[str, Place] | None:
         """Offloads one group after another until the rest fit. The first of `gpus` is the main one."""
-        offloading = self.footprint.offloading
         resident = _Resident(self.groups)
         stored: list[Group] = []
         # What is offloaded computes on the main GPU, and has its cache there.
@@ -78,21 +81,35 @@ class Packer:
             if group is None:
                 return None
             resident.remove(group)
-            stored.append(Group(group.names, size=sum(map(offloading.stored, group.weights))))
-            fetching += self._when_offloaded(group)
+            stored.append(group)
+            fetching += self._when_offloaded(group, main=next(iter(gpus)))
 
         on_gpus = _fill(resident.groups(), gpus, fetching)
-        # The disk gets those that a token reads least of.
-        in_stores = _fill(reversed(stored), stores)
+        in_stores = self._in_stores(stored, stores)
         if on_gpus is None or in_stores is None:
             return None
         return on_gpus | dict(reversed(in_stores.items()))
 
-    def _when_offloaded(self, group: Group) -> Group:
-        """What `group` still takes on the main GPU."""
-        load = self.footprint.load_room(group.weights)
+    def _in_stores(self, groups: list[Group], stores: dict[Place, int]) -> dict[str, Place] | None:
+        """The disk gets the first of `groups`, which a token reads least of."""
+        offloading = self.footprint.offloading
+        movable, always_in_ram = [], 0
+        for group in reversed(groups):
+            in_ram = sum(map(offloading.never_on_disk, group.weights))
+            movable.append(Group(group.names, size=sum(map(offloading.stored, group.weights)) - in_ram))
+            always_in_ram += in_ram
+        if "cpu" in stores:
+            if always_in_ram > stores["cpu"]:
+                return None
+            stores = stores | {"cpu": stores["cpu"] - always_in_ram}
+        return _fill(movable, stores)
+
+    def _when_offloaded(self, group: Group, main: Place) -> Group:
+        """What `group` still takes on the main device."""
+        offloading, load = self.footprint.offloading, self.footprint.load_room(group.weights)
+        kept = offloading.pinning_room if main != "cpu" else offloading.never_on_disk
         return Group(
-            size=sum(map(self.footprint.offloading.staying, group.weights)),
+            size=sum(offloading.staying(name) + kept(name) for name in group.weights),
             held=group.held,
             working=group.working + load if group.working else 0,
             early=group.early + load if group.early else 0,
@@ -150,10 +167,6 @@ class _Resident:
         for budget in other_budgets:
             end = self._sums.end_of_fit(end, budget, Group())
         return end == len(self._row)
-
-
-def _gpus(budgets: Mapping[Place, int]) -> list[Place]:
-    return [device for device, size in budgets.items() if device not in ("cpu", "disk") and size > 0]
 
 
 def _fill(groups: Iterable[Group], budgets: dict[Place, int], first: Group | None = None) -> dict[str, Place] | None:

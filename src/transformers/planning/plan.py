@@ -1,6 +1,6 @@
 """A placement, with the figures that explain it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..placement.blocks import cut_blocks, tied_groups
@@ -29,6 +29,7 @@ class PlacementPlan:
         budgets: Mapping[Place, int],
         workload: Workload,
         suggested_chunk: int | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         written = DeviceMap.of(device_map.written)
         self.device_map = PlannedMap(written.entries)
@@ -36,11 +37,12 @@ class PlacementPlan:
         layout = Layout(target, device_map)
         usage, fetched = layout.usage(workload), layout.fetched(workload)
         uses_ram = layout.main != "cpu" and "cpu" in layout.places.values()
-        self.device_map.offload_pinned = uses_ram and target.offloading.needs_pinning
         self.device_map.last_device = layout.computes_on(next(iter(target.parts[-1].weights)))
         draft_usage = {}
         if draft and assistant_device_map:
             draft_usage = Layout(draft, DeviceMap.of(assistant_device_map)).usage(workload)
+
+        draft_notes = [f"For the draft: {note}" for note in draft.empty.quantization.notes] if draft else []
 
         devices = []
         for device in in_order({*budgets, *usage, *draft_usage}):
@@ -53,14 +55,14 @@ class PlacementPlan:
             "model": target.name,
             "assistant": draft and draft.name,
             "dtype": str(target.dtype).removeprefix("torch."),
-            "quantized": bool(target.empty.packed),
+            "quantized": target.empty.quantization.is_used,
             "batch_size": workload.batch_size,
             "num_beams": workload.num_beams,
             "max_length": target.length(workload),
             "prefill_chunk_size": workload.prefill_chunk_size,
             "use_cuda_graph": workload.is_replayed,
             "suggested_prefill_chunk_size": suggested_chunk,
-            "offload_pinned": self.device_map.offload_pinned,
+            "offload_pinned": False,  # no plan depends on it
             "offloaded_bytes_per_token": sum(fetched.values()),
             "disk_bytes_per_token": fetched["disk"],
             "can_pin": uses_ram and isinstance(layout.main, int) and usage["cpu"].total <= budgets.get("cpu", 0),
@@ -68,6 +70,7 @@ class PlacementPlan:
             "crossings": [dict(zip(("from", "to", "before"), crossing)) for crossing in layout.crossings()],
             "cut_blocks": list(cut_blocks(target.model, device_map.entries)),
             "tied_apart": [names for names in tied_groups(target.model) if _are_apart(names, written)],
+            "notes": [*target.empty.quantization.notes, *draft_notes, *notes],
         }
 
     def free(self) -> dict[Place, int]:

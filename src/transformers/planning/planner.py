@@ -81,8 +81,8 @@ def plan_placement(
         raise ValueError(f"`use_cuda_graph` must be True or False, but is {use_cuda_graph!r}.")
     loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
     budgets, dtype = budgets_from(max_memory, loaded), parse_dtype(dtype)
-    target = Footprint(name_or_path, dtype, quantization_config)
-    draft = None if assistant is None else Footprint(assistant, dtype)
+    target = Footprint(name_or_path, dtype, quantization_config, budgets)
+    draft = None if assistant is None else Footprint(assistant, dtype, None, budgets)
     drafted = 0 if draft is None else GenerationConfig._get_default_generation_params()["num_assistant_tokens"]
     on_gpu = any(device not in ("cpu", "disk") and size > 0 for device, size in budgets.items())
     is_replayed = bool(use_cuda_graph) and on_gpu and num_beams == 1
@@ -126,7 +126,7 @@ def _plan(target: Footprint, draft: Footprint | None, budgets: Budgets, workload
 def _arrangements(packer: Packer, budgets: Budgets, need: int) -> Iterator[tuple[Callable, Place | None, Budgets]]:
     """From the best to the worst: how to pack the target, where a draft of `need` bytes goes, and what is left."""
     if not need:
-        yield from ((pack, None, budgets) for pack in (packer.on_gpus, packer.with_offload))
+        yield from ((pack, None, budgets) for pack in (packer.on_gpus, packer.with_offload, packer.on_cpu))
         return
     hosts = [device for device in budgets if device != "disk" and budgets[device] >= need]
     # The smallest and the last first, which the target wants least.
@@ -134,7 +134,11 @@ def _arrangements(packer: Packer, budgets: Budgets, need: int) -> Iterator[tuple
     cpu = [device for device in hosts if device == "cpu"]
     yield from ((packer.on_gpus, gpu, {**budgets, gpu: 0}) for gpu in gpus)
     # A draft never pushes weights of the target off the GPUs, while it can go elsewhere.
-    for pack, devices in ((packer.on_gpus, gpus + cpu), (packer.with_offload, cpu + gpus)):
+    for pack, devices in (
+        (packer.on_gpus, gpus + cpu),
+        (packer.with_offload, cpu + gpus),
+        (packer.on_cpu, cpu + gpus),
+    ):
         yield from ((pack, device, {**budgets, device: budgets[device] - need}) for device in devices)
 
 

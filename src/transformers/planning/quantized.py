@@ -1,67 +1,42 @@
-"""The size of each weight of a quantized checkpoint, from its config alone. None of their runtimes is needed."""
+"""The size that each weight of a quantized checkpoint runs in, from its config. None of their runtimes is needed."""
 
 import re
-from collections.abc import Callable, Iterator
-from math import ceil
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from torch import nn
-
-from ..placement.blocks import entry_for, routed_experts_in
-from ..pytorch_utils import Conv1D
+from .matrices import FLOAT32, Matrix, PackedSize, matrices_of
 
 
-class Matrix(NamedTuple):
-    module: str
-    rows: int  # outputs
-    columns: int
-    is_expert: bool
-    itemsize: int  # of the model
-
-    def packed(self, bits: float, group: Any = None, bytes_per_group: float = 0) -> float:
-        groups = ceil(self.columns / group) if group and group > 0 else 1
-        return self.rows * (self.columns * bits / 8 + groups * bytes_per_group)
-
-    def in_blocks(self, block: Any, bytes_per_block: int) -> float:
-        blocks = ceil(self.rows / block[0]) * ceil(self.columns / block[1]) if block else 1
-        return self.rows * self.columns + blocks * bytes_per_block
+INT32 = 4
 
 
-def packed_sizes(model: Any, settings: dict[str, Any]) -> dict[str, int]:
+def packed_sizes(model: Any, settings: dict[str, Any]) -> dict[str, PackedSize]:
     """By name, for the weights that are quantized."""
-    if settings.get("dequantize"):
-        return {}
     size_of, head = FORMATS[method_of(settings)], model.get_output_embeddings()
     # Only these two formats can quantize the head, and they say so.
     spares_head = not settings.get("lm_head") and size_of is not _compressed_tensors
     skipped = [*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ())]
     sizes = {}
-    for name, count, matrix in _matrices(model):
+    for name, count, matrix in matrices_of(model):
         is_head = model.get_submodule(matrix.module) is head
-        if (is_head and spares_head) or name in model.all_tied_weights_keys or _matches(matrix.module, skipped):
+        if (is_head and spares_head) or _matches(matrix.module, skipped):
             continue
         if (size := size_of(matrix, settings)) is not None:
-            sizes[name] = int(count * size)
+            input_groups = count * INT32 * matrix.columns if size_of is _gptq else 0
+            sizes[name] = PackedSize(int(count * size), vectors=input_groups)
     return sizes
 
 
 def method_of(settings: dict[str, Any]) -> str:
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # early checkpoints name no method
+        return "bitsandbytes"
     method = settings.get("quant_method")
     return str(getattr(method, "value", method)).lower()
 
 
-def _matrices(model: Any) -> Iterator[tuple[str, int, Matrix]]:
-    experts, itemsize = routed_experts_in(model), model.config.dtype.itemsize
-    for path, module in model.named_modules():
-        is_expert = entry_for(path, experts) is not None
-        for name, weight in module.named_parameters(path, recurse=False):
-            if isinstance(module, (nn.Linear, Conv1D)) and weight.ndim == 2:
-                count, shape = 1, weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            elif is_expert and weight.ndim == 3:
-                count, shape = len(weight), weight.shape[1:][:: -1 if getattr(module, "is_transposed", False) else 1]
-            else:
-                continue
-            yield name, count, Matrix(path, shape[0], shape[1], is_expert, itemsize)
+def is_fp8(weights: dict[str, Any]) -> bool:
+    """Of the `weights` in a group of compressed-tensors."""
+    return weights.get("type") == "float" and weights.get("num_bits") == 8
 
 
 def _matches(module: str, patterns: Any) -> bool:
@@ -100,24 +75,26 @@ def _gptq(matrix: Matrix, settings: dict[str, Any]) -> float | None:
                 return None
             settings = settings | own
             break
-    return _awq(matrix, settings) + 4 * matrix.columns
+    return _awq(matrix, settings) + INT32 * matrix.columns
 
 
 def _compressed_tensors(matrix: Matrix, settings: dict[str, Any]) -> float | None:
-    # A checkpoint has a `Linear` for each expert.
-    name = f"{matrix.module}.0.up_proj" if matrix.is_expert and matrix.module.endswith("experts") else matrix.module
-    if _matches(name, settings.get("ignore") or ()) or settings.get("format") == "dense":
+    """The first pass unpacks a weight, and keeps its scales. Fused experts load unpacked, and keep none."""
+    is_fused = matrix.is_expert and matrix.module.endswith("experts")
+    if is_fused or _matches(matrix.module, settings.get("ignore") or ()) or settings.get("format") == "dense":
         return None
     for group in (settings.get("config_groups") or {}).values():
-        if (weights := group.get("weights")) and ("Linear" in group["targets"] or _matches(name, group["targets"])):
-            bits, layout = weights["num_bits"], group.get("format") or settings.get("format") or "pack"
-            if weights.get("strategy") == "block":
-                return matrix.in_blocks(weights["block_structure"], matrix.itemsize)
-            scale = 1 if bits == 4 and weights.get("type") == "float" else matrix.itemsize
-            zero = 0 if weights.get("symmetric", True) else bits / 8
-            per_group = 0 if weights.get("strategy") == "tensor" else scale + zero
-            order = 4 * matrix.columns * (weights.get("actorder") == "group")
-            return matrix.packed(bits if "pack" in layout else 8, weights.get("group_size"), per_group) + order
+        weights = group.get("weights")
+        if not weights or not ("Linear" in group["targets"] or _matches(matrix.module, group["targets"])):
+            continue
+        if is_fp8(weights) and settings.get("use_optimized_inference"):
+            return matrix.packed(8, None, FLOAT32)
+        bits = 8 * matrix.itemsize
+        if weights.get("strategy") in ("block", "tensor"):
+            return matrix.in_blocks(bits, weights.get("block_structure"), matrix.itemsize)
+        zero_point = 0 if weights.get("symmetric", True) else 1
+        order = INT32 * matrix.columns if weights.get("actorder") == "group" else 0
+        return matrix.packed(bits, weights.get("group_size"), matrix.itemsize + zero_point) + order
     return None
 
 
@@ -125,9 +102,7 @@ FORMATS: dict[str, Callable[[Matrix, dict[str, Any]], float | None]] = {
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
-    "fp8": lambda matrix, settings: matrix.in_blocks(settings.get("weight_block_size", (128, 128)), 4),
+    "fp8": lambda matrix, settings: matrix.in_blocks(8, settings.get("weight_block_size", (128, 128)), FLOAT32),
     "fbgemm_fp8": lambda matrix, _: matrix.packed(8, None, 4),
     "mxfp4": lambda matrix, _: matrix.packed(4, 32, 1) if matrix.is_expert else None,
 }
-# The others keep their weights in buffers or in objects of their own, which hooks leave on the GPU.
-OFFLOADABLE = ("compressed-tensors", "fp8")

@@ -29,6 +29,8 @@ def render(plan: dict[str, Any]) -> str:
     lines += _cost(plan)
     if chunk := plan["suggested_prefill_chunk_size"]:
         lines += ["", f"Only the prompt's pass does not fit. With prefill_chunk_size={chunk}, nothing is offloaded."]
+    for note in plan["notes"]:
+        lines += ["", textwrap.fill(note, TEXT_WIDTH, break_on_hyphens=False)]
 
     problems = [f"The map cuts through {_ranges(plan['cut_blocks'])}."] * bool(plan["cut_blocks"])
     problems += [f"Tied weights are apart, and will share one device: {', '.join(g)}." for g in plan["tied_apart"]]
@@ -56,9 +58,7 @@ def _cost(plan: dict[str, Any]) -> Iterator[str]:
     yield f"On a bus of {BUS / 1e9:.0f} GB/s (PCIe 4 x16), that allows at most:"
     yield f"  {1 / ((total - disk) / pageable + from_disk):,.1f} tokens/s through hooks"
     yield f"  {1 / ((total - disk) / BUS + from_disk):,.1f} tokens/s with offload_pinned=True"
-    if plan["offload_pinned"]:
-        yield "Quantized weights need offload_pinned=True, which the plan and its map turn on."
-    elif plan["can_pin"] and total > disk:
+    if plan["can_pin"] and total > disk:
         yield "The RAM allows it: pass offload_pinned=True."
 
 

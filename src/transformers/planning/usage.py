@@ -44,12 +44,16 @@ class Layout:
         usage: dict[Place, Usage] = defaultdict(Usage)
         rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         offloading = self.footprint.offloading
+        pinning_room = 0
         for part, (cache, surplus, working, early) in zip(self.footprint.parts, self.footprint.needs(workload)):
             offloaded = []
             for name, size in part.weights.items():
                 if self.places[name] != self.computes_on(name):
                     offloaded.append(name)
-                    usage[self.places[name]].weights += offloading.stored(name)
+                    for store, stored in self._stores(name).items():
+                        usage[store].weights += stored
+                    if self.main != "cpu":
+                        pinning_room += offloading.pinning_room(name)
                     size = offloading.staying(name)
                 usage[self.computes_on(name)].weights += size
             for place, label in self._labels(part):
@@ -63,7 +67,17 @@ class Layout:
         for device, sizes in rooms.items():
             working, early = map(max, zip(*sizes))
             usage[device].working = max(usage[device].working + working, early - usage[device].cache)
+        if pinning_room:
+            usage[self.main].working += pinning_room
         return usage
+
+    def _stores(self, name: str) -> dict[Place, int]:
+        """Where the bytes of an offloaded weight are."""
+        offloading = self.footprint.offloading
+        stored, in_ram = offloading.stored(name), offloading.never_on_disk(name)
+        if self.places[name] == "disk" and in_ram:
+            return {"disk": stored - in_ram, "cpu": in_ram}
+        return {self.places[name]: stored}
 
     def _labels(self, part: Part) -> list[tuple[Place, str]]:
         """Each place of `part`, with its name there. Experts that are apart from their block go by their own."""
@@ -80,7 +94,12 @@ class Layout:
         fetched: dict[Place, float] = {"cpu": 0, "disk": 0}
         for name, place in self.places.items():
             if place != self.computes_on(name):
-                fetched[place] += self.footprint.offloading.fetched(name, workload.rows)
+                size = self.footprint.offloading.fetched(name, workload.rows)
+                stores = self._stores(name)
+                total = sum(stores.values())
+                for store, stored in stores.items():
+                    if store != self.main:
+                        fetched[store] += size * stored / total if total else size
         return {place: round(size / workload.batch_size) for place, size in fetched.items()}
 
     def crossings(self) -> list[tuple[Place, Place, str]]:
