@@ -1,7 +1,6 @@
 """What leaves the GPU first, and what that costs."""
 
 import json
-import re
 from unittest import mock
 
 import pytest
@@ -46,20 +45,6 @@ def offloaded_in(plan):
 
 def test_an_8b_model_at_32k_tokens_fits_on_one_card():
     assert plan_placement(config_only(LLAMA_8B), max_memory=CARD, max_length=32768).device_map == {"": 0}
-
-
-def test_a_chunk_is_suggested_when_only_the_prompts_pass_does_not_fit():
-    folder, workload = config_only(LLAMA_8B), {"max_length": 131072}
-    with pytest.raises(ValueError, match="prefill_chunk_size") as caught:
-        plan_placement(folder, max_memory={0: "40GiB"}, **workload)
-    chunk = int(re.search(r"prefill_chunk_size=(\d+)", str(caught.value))[1])
-    assert (
-        need(folder, prefill_chunk_size=chunk, **workload)
-        <= 40 * GIB
-        < need(folder, prefill_chunk_size=2 * chunk, **workload)
-    )
-    assert f"prefill_chunk_size={chunk}," in str(plan_placement(folder, max_memory=CARD | {0: "40GiB"}, **workload))
-    assert "prefill_chunk_size" not in str(plan_placement(folder, max_memory=CARD | {0: "12GiB"}))
 
 
 def test_the_table_and_then_experts_leave_and_nothing_else():

@@ -122,7 +122,7 @@ class ChoiceTest(unittest.TestCase):
         plan = plan_placement(self.large, max_memory=memory | {"disk": "1TB"})
         self.assertEqual(set(plan.device_map.values()), {"cpu", "disk"})
 
-    @parameterized.expand([([80, 80, 24], 2, {0, 1}), ([80, 80], 1, {0, 1}), ([68.7, 68.7], "cpu", {0, 1})])
+    @parameterized.expand([([80, 80, 24], 2, {0, 1}), ([80, 80], 1, {0, 1}), ([68, 68], "cpu", {0, 1})])
     def test_the_draft_is_whole_and_never_pushes_the_target_off(self, gib, draft_device, target_devices):
         plan = self.plan(gib, cpu=500, assistant=self.small)
         self.assertEqual(plan.assistant_device_map, {"": draft_device})

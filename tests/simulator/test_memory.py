@@ -50,7 +50,7 @@ def test_no_device_passes_the_least_budget_that_gets_a_plan(kind, offloads):
 
     def plan_of(percent):
         # To word the error is to plan many times.
-        with suppress(ValueError), mock.patch.object(planner, "_shortfall"), unwatched():
+        with suppress(ValueError), mock.patch.object(planner, "shortfall"), unwatched():
             return plan_placement(folder, max_memory=memory_of(percent), **workload)
 
     least = bisect_left(range(102), True, key=lambda percent: plan_of(percent) is not None)

@@ -56,6 +56,10 @@ def read_device_maps(path: str | Path) -> tuple[dict[str, Any], dict[str, Any] |
 
         target = PlannedMap(target)
         target.offload_pinned = content.get("offload_pinned") is True
+        chunk = content.get("prefill_chunk_size")
+        if chunk is not None and (type(chunk) is not int or chunk < 1):
+            raise ValueError(f"`prefill_chunk_size` in {path} must be a whole number above 0, but is {chunk!r}.")
+        target.prefill_chunk_size = chunk
     return target, draft
 
 

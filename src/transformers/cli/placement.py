@@ -28,7 +28,9 @@ def placement(
     output_format: Annotated[
         Literal["text", "json"], typer.Option("--format", help="JSON has the maps, and sizes in bytes. Short: --json.")
     ] = "text",
-    prefill_chunk_size: Annotated[int | None, typer.Option(help="The tokens of a prompt in one pass.")] = None,
+    prefill_chunk_size: Annotated[
+        int | None, typer.Option(help="The tokens of a prompt in one pass. By default, all that fit.")
+    ] = None,
     quantization: Annotated[str | None, typer.Option(help="Quantization method: 'bnb-4bit' or 'bnb-8bit'.")] = None,
     use_cuda_graph: Annotated[bool, typer.Option(help="Leave room to replay decoding steps as CUDA graphs.")] = False,
 ) -> None:

@@ -11,6 +11,7 @@ from .blocks import tied_groups
 from .offload import disk, pinning
 from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap
+from .planned_maps import adopt_chunk
 from .relocation import weights_of
 from .targets import Placement
 
@@ -19,6 +20,7 @@ def offload_loaded(
     model: nn.Module, load_config: Any, index: Mapping[str, Any] | None, offload_pinned: bool = False
 ) -> bool:
     """Returns whether it has placed the model. What it leaves is upstream's to dispatch."""
+    adopt_chunk(model, load_config.device_map)
     device_map = DeviceMap.of(load_config.device_map or {"": "cpu"})
     pins = bool(offload_pinned) and pinning.can_pin(device_map)
     if offload_pinned and not pins:

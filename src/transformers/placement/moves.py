@@ -16,7 +16,7 @@ from .hooks import compute_devices, has_offloaded_weights
 from .offload import disk, pinned, pinning
 from .offload.folders import own_folder
 from .parsed_map import DeviceMap
-from .planned_maps import unpacked
+from .planned_maps import adopt_chunk, unpacked
 from .relocation import CPU, Relocation, Weight, weights_of
 from .targets import Placement
 
@@ -45,6 +45,7 @@ def set_device_map(model: Any, device_map: Any, max_memory: Any, offload_folder:
     if offload_pinned and not pins:
         pinning.warn_of_no_gpu()
     place(model, weights, Placement(parsed, own_folder(offload_folder, device_map), pins), device_map)
+    adopt_chunk(model, device_map)
 
 
 def place(model: Any, weights: list[Weight], placement: Placement, written: dict[str, Any]) -> None:

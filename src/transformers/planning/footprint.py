@@ -75,6 +75,11 @@ class Footprint:
         is_limited = isinstance(limit, int) and limit > 0 and not getattr(self.config, "rope_parameters", None)
         return min(workload.max_length, limit) if is_limited and limit else workload.max_length
 
+    def weights_and_cache(self, workload: Workload) -> int:
+        """Less than the model needs under any map."""
+        caches = (part.layer.cache(self.length(workload)) for part in self.parts if part.layer)
+        return self._size + workload.rows * sum(caches)
+
     def needs(self, workload: Workload) -> list[Need]:
         """For each part."""
         if workload not in self._needs:

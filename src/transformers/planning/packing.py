@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ..placement.blocks import entry_for, tied_parts
+from ..placement.blocks import OFFLOADED, entry_for, tied_parts
 from ..placement.places import Place, in_order
 from .footprint import Footprint
 from .groups import Group, GroupSums
@@ -68,6 +68,13 @@ class Packer:
         if "cpu" not in budgets:
             return None
         return self._offloading({"cpu": budgets["cpu"]}, {"disk": budgets["disk"]} if "disk" in budgets else {})
+
+    def fetches_dense_weights(self, device_map: Mapping[str, Place]) -> bool:
+        """Whether the map offloads weights that each token reads whole."""
+        offloading = self.footprint.offloading
+        offloaded = [group for group in self.groups if device_map[group.names[0]] in OFFLOADED]
+        names = (name for group in offloaded for name in group.weights)
+        return any(offloading.fetched(name, self.rows) and not offloading.is_table(name) for name in names)
 
     def _offloading(self, gpus: dict[Place, int], stores: dict[Place, int]) -> dict[str, Place] | None:
         """Offloads one group after another until the rest fit. The first of `gpus` is the main one."""

@@ -18,6 +18,7 @@ class PlacementPlan:
     Attributes:
         device_map: For the target's `from_pretrained` or `set_device_map`, which also take the plan itself.
         assistant_device_map: For the draft's, or None without a draft.
+        prefill_chunk_size: The tokens of a prompt in one pass, or None for all. `device_map` carries it to the model.
     """
 
     def __init__(
@@ -34,13 +35,15 @@ class PlacementPlan:
         written = DeviceMap.of(device_map.written)
         self.device_map = PlannedMap(written.entries)
         self.assistant_device_map = assistant_device_map
+        self.prefill_chunk_size = workload.prefill_chunk_size
         layout = Layout(target, device_map)
         usage, fetched = layout.usage(workload), layout.fetched(workload)
         uses_ram = layout.main != "cpu" and "cpu" in layout.places.values()
+        self.device_map.prefill_chunk_size = workload.prefill_chunk_size
         self.device_map.last_device = layout.computes_on(next(iter(target.parts[-1].weights)))
         draft_usage = {}
         if draft and assistant_device_map:
-            draft_usage = Layout(draft, DeviceMap.of(assistant_device_map)).usage(workload)
+            draft_usage = Layout(draft, DeviceMap.of(assistant_device_map)).usage(workload.for_draft)
 
         draft_notes = [f"For the draft: {note}" for note in draft.empty.quantization.notes] if draft else []
 

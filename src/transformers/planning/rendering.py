@@ -27,7 +27,8 @@ def render(plan: dict[str, Any]) -> str:
     lines += ["", "Activations cross:" if plan["crossings"] else "Activations stay on one device."]
     lines += [f"  {label(c['from'])} -> {label(c['to'])} at {c['before']}" for c in plan["crossings"]]
     lines += _cost(plan)
-    if chunk := plan["suggested_prefill_chunk_size"]:
+    chunk = plan["suggested_prefill_chunk_size"]
+    if chunk and chunk != plan["prefill_chunk_size"]:
         lines += ["", f"Only the prompt's pass does not fit. With prefill_chunk_size={chunk}, nothing is offloaded."]
     for note in plan["notes"]:
         lines += ["", textwrap.fill(note, TEXT_WIDTH, break_on_hyphens=False)]

@@ -1,6 +1,6 @@
 """The calls that a plan leaves room for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,3 +18,8 @@ class Workload:
     @property
     def rows(self) -> int:
         return self.batch_size * self.num_beams
+
+    @property
+    def for_draft(self) -> "Workload":
+        """A draft reads the prompt in one pass."""
+        return replace(self, prefill_chunk_size=None)

@@ -1,0 +1,81 @@
+"""Says why a plan is not what one might expect, or why there is none."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..placement.places import Place
+from .arranging import Arrangement, Arranger, Budgets, Way
+from .chunking import with_smaller_chunks
+from .memory import format_size, gpus_in, label
+from .workload import Workload
+
+
+def notes_on(arrangement: Arrangement, arranger: Arranger, budgets: Budgets, asked: Workload) -> Iterator[str]:
+    if arrangement.workload != asked:
+        yield (
+            "A whole prompt's pass would take too much room, so it is read with "
+            f"prefill_chunk_size={arrangement.workload.prefill_chunk_size}. A model that is loaded with this plan "
+            "does that by itself. With a plain copy of the map, pass it to generate()."
+        )
+    gpus, used = gpus_in(budgets), set(arrangement.device_map.values())
+    if gpus and used.isdisjoint(gpus):
+        yield _why_the_cpu_computes(arranger, budgets, asked)
+    elif not arrangement.is_on_gpus:
+        for gpu in gpus:
+            if gpu not in used and gpu != arrangement.draft_device:
+                yield f"{label(gpu)} is left empty: it is too small for the next part, with its cache and room."
+    if gpus and arrangement.draft_device == "cpu":
+        need = format_size(arranger.draft_need(arrangement.workload))
+        yield f"The draft is on the CPU: it takes {need}, which no GPU has to spare."
+
+
+def _why_the_cpu_computes(arranger: Arranger, budgets: Budgets, workload: Workload) -> str:
+    gpu = max(gpus_in(budgets), key=budgets.__getitem__)
+    ways: list[Way] = [arranger.all_on_gpus, arranger.draft_on_cpu, arranger.offloaded]
+    need = format_size(budgets[gpu] + _lacking(arranger, budgets, workload, gpu, ways))
+    quantization = arranger.target.empty.quantization
+    if arranger.target.empty.packed and not quantization.can_offload:
+        reason = f"weights in the {quantization.method} format cannot be offloaded, so it takes {need}"
+    else:
+        reason = f"even with its weights offloaded, its cache and one pass take {need}"
+    return f"The model runs on the CPU: {reason} on {label(gpu)}, which has {format_size(budgets[gpu])}."
+
+
+def shortfall(arranger: Arranger, budgets: Budgets, workload: Workload) -> str:
+    """For a model that does not fit: by how much, and what would."""
+
+    def largest(name: str, workload: Workload) -> int:
+        values = range(1, getattr(workload, name) + 1)
+        return bisect_left(values, True, key=lambda n: not arranger.fits(budgets, replace(workload, **{name: n})))
+
+    device = max(budgets.keys() - {"disk"}, key=lambda device: (device != "cpu", budgets[device], str(device)))
+    extra = _lacking(arranger, budgets, workload, device, arranger.ways)
+
+    remedies = []
+    if batch_size := largest("batch_size", workload):
+        remedies.append(f"batch_size={batch_size}")
+    if max_length := largest("max_length", workload):
+        remedies.append(f"max_length={max_length}")
+    chunked = with_smaller_chunks(arranger.target, workload)
+    if chunked and arranger.fits(budgets, chunked[-1]):
+        longest = chunked[bisect_left(chunked, True, key=lambda each: arranger.fits(budgets, each))]
+        remedies.append(f"prefill_chunk_size={longest.prefill_chunk_size}")
+    if not remedies and (max_length := largest("max_length", replace(workload, batch_size=1))):
+        remedies.append(f"batch_size=1 and max_length={max_length}")
+    advice = f"It would fit with {', or with '.join(remedies)}." if remedies else "No batch size or length would fit."
+    return (
+        f"{arranger.target.name} does not fit at batch_size={workload.batch_size} and "
+        f"max_length={workload.max_length}: it needs {format_size(extra)} more on {label(device)}. {advice}"
+    )
+
+
+def _lacking(arranger: Arranger, budgets: Budgets, workload: Workload, device: Place, ways: list[Way]) -> int:
+    """The bytes that `device` lacks for one of `ways` to fit."""
+    enough = arranger.target_need(workload) + arranger.draft_need(workload)
+    extras = range(0, 2 * enough, max(enough // 4096, 1))
+
+    def is_enough(extra: int) -> bool:
+        return arranger.fits({**budgets, device: budgets[device] + extra}, workload, ways)
+
+    return extras[bisect_left(extras, True, key=is_enough)]
