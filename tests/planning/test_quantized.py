@@ -214,3 +214,9 @@ def test_a_missing_library_gets_one_line():
     with mock.patch.dict(sys.modules, {"optimum.quanto": None}), pytest.raises(ImportError) as caught:
         planned(folder)
     assert str(caught.value).endswith("pip install optimum-quanto") and "\n" not in str(caught.value)
+
+
+def test_there_is_room_to_unpack_a_few_experts_and_not_all():
+    plan = plan_placement(saved(quantized_config(QWEN, NF4)), max_memory=CARD, max_length=16)
+    one_expert, all_experts = 2 * QWEN_EXPERTS / 48 / 128, 2 * QWEN_EXPERTS / 48
+    assert 8 * one_expert < total(plan, "working") < all_experts / 2

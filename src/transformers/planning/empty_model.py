@@ -95,6 +95,7 @@ class EmptyModel:
         method = self.quantization.method
         try:
             quantizer = AutoHfQuantizer.from_config(self.quantization.config, pre_quantized=self.quantization.is_saved)
+            quantizer.update_dtype(self.model.config.dtype)  # SINQ notes it
             return self._packed_by(quantizer)
         except (ImportError, NameError) as error:  # upstream's integrations import a library only if it is there
             advice = f"pip install {PACKAGES[method]}" if method in PACKAGES else str(error)

@@ -28,6 +28,10 @@ LOGITS_COPIES = 8
 LOOP_BYTES = 48
 # For what kernels allocate inside, which a trace does not show
 MARGIN = 1.05
+# Packed experts are unpacked so many values at a time, or one expert's if that has more.
+UNPACKED_VALUES = 2**25
+# The bytes for each of those values, with the steps between
+UNPACKING_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,8 @@ class Footprint:
 
     def _unpacked(self, weight: Any, tokens: int) -> int:
         outputs, inputs = weight.shape[-2:]
+        if weight.ndim == 3:
+            return UNPACKING_BYTES * min(max(UNPACKED_VALUES, outputs * inputs), weight.numel())
         settings = self.empty.quantization.settings
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)

@@ -15,7 +15,8 @@ from .matrices import PackedSize
 from .memory import gpus_in
 
 
-OFFLOADABLE = ("awq", "bitsandbytes", "compressed-tensors", "fp8", "gptq", "mxfp4", "quanto", "torchao")
+FP8 = ("fp8", "mxfp8")
+OFFLOADABLE = ("awq", "bitsandbytes", "compressed-tensors", "gptq", "mxfp4", "quanto", "torchao", *FP8)
 # On older GPUs, upstream unpacks FP8 weights.
 FP8_CAPABILITY = (8, 9)
 
@@ -58,7 +59,7 @@ class Quantization:
             return {}
         if self.method == "bitsandbytes":
             return self._bnb_sizes(model, source)
-        if self.method == "fp8" and not self._keeps_fp8(budgets):
+        if self.method in FP8 and not self._keeps_fp8(budgets):
             return {}
         if self.method == "compressed-tensors":
             return self._compressed_tensors_sizes(model, budgets)
