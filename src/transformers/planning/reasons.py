@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ..placement.places import Place
 from .arranging import Arrangement, Arranger, Budgets, Way
@@ -46,8 +47,11 @@ def shortfall(arranger: Arranger, budgets: Budgets, workload: Workload) -> str:
     """For a model that does not fit: by how much, and what would."""
 
     def largest(name: str, workload: Workload) -> int:
-        values = range(1, getattr(workload, name) + 1)
-        return bisect_left(values, True, key=lambda n: not arranger.fits(budgets, replace(workload, **{name: n})))
+        def is_too_large(value: int) -> bool:
+            changes: dict[str, Any] = {name: value}
+            return not arranger.fits(budgets, replace(workload, **changes))
+
+        return bisect_left(range(1, getattr(workload, name) + 1), True, key=is_too_large)
 
     device = max(budgets.keys() - {"disk"}, key=lambda device: (device != "cpu", budgets[device], str(device)))
     extra = _lacking(arranger, budgets, workload, device, arranger.ways)
