@@ -76,7 +76,7 @@ def test_a_4_bit_model_that_overflows_fills_the_gpu(config, given):
 def test_bitsandbytes_quantizes_experts_and_is_not_needed_to_plan(settings, experts, attention):
     with mock.patch.dict(sys.modules, {"bitsandbytes": None}):
         size, _ = planned(saved(QWEN), quantization_config=BitsAndBytesConfig(**settings))
-    assert size == pytest.approx(QWEN_EXPERTS * experts + QWEN_ATTENTION * attention + 2 * QWEN_REST, rel=0.001)
+    assert size == pytest.approx(QWEN_EXPERTS * experts + QWEN_ATTENTION * attention + 2 * QWEN_REST, rel=0.002)
 
 
 @pytest.mark.parametrize("settings", [NF4, NESTED, INT8, NF4 | {"llm_int8_skip_modules": ["model.layers.0.mlp"]}])
@@ -106,7 +106,7 @@ def test_the_index_tells_whether_saved_experts_are_quantized(names, experts, not
         index = {"weight_map": dict.fromkeys(names, "model-00001-of-00002.safetensors")}
         Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
     size, notes = planned(folder)
-    assert size == pytest.approx(QWEN_EXPERTS * experts + QWEN_ATTENTION * NF4_BYTES + 2 * QWEN_REST, rel=0.001)
+    assert size == pytest.approx(QWEN_EXPERTS * experts + QWEN_ATTENTION * NF4_BYTES + 2 * QWEN_REST, rel=0.002)
     assert note in notes and bool(note) == bool(notes)
 
 

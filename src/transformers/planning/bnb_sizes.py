@@ -52,12 +52,12 @@ def _size(matrix: Matrix, count: int, settings: dict[str, Any], is_fused: bool) 
     blocks = ceil(elements / BLOCK)
     if settings.get("load_in_8bit"):
         values = elements
-        scales = count * matrix.rows * FLOAT32
+        scales = matrix.rows * FLOAT32
     elif settings.get("bnb_4bit_use_double_quant"):
         values = ceil(elements / 2)
-        scales = count * (blocks + ceil(blocks / NESTED_BLOCK) * FLOAT32) + TABLE + NESTED_TABLE
+        scales = blocks + ceil(blocks / NESTED_BLOCK) * FLOAT32 + TABLE + NESTED_TABLE
     else:
         values = ceil(elements / 2)
-        scales = count * blocks * FLOAT32 + TABLE
+        scales = blocks * FLOAT32 + TABLE
     # The scales of fused experts have a row for each, and so are no vectors.
-    return PackedSize(count * values + scales, vectors=0 if is_fused else scales, never_on_disk=scales)
+    return PackedSize(count * (values + scales), vectors=0 if is_fused else scales, never_on_disk=count * scales)
