@@ -93,6 +93,12 @@ def test_each_way_to_run(kind, settings):
     assert 1 <= planned_over_peak(kind, **settings) <= 1.3
 
 
+@pytest.mark.parametrize("compute_dtype", ["float32", "float16"])
+def test_packed_experts(compute_dtype):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=compute_dtype)
+    assert 1 <= planned_over_peak("mixtral", dtype="float16", quantization_config=config) <= 1.5
+
+
 @pytest.mark.parametrize("kind", ["llama", "sliding"])
 def test_a_replayed_call_and_the_next(kind):
     """The cache outweighs the rest here. Keys are not grouped, as a simulated graph holds each layer's copies."""

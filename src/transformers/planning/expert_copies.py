@@ -17,7 +17,7 @@ def expert_copies(block: nn.Module, config: Any, tokens: int, model_size: int) -
     experts: Any = next((each for each in routed_experts_in(block).values() if hasattr(each, "is_concatenated")), None)
     if experts is None or not hasattr(experts, "down_proj"):
         return 0
-    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
+    top_k = top_k_of(config)
     size = sum(weight.nbytes for weight in experts.parameters(recurse=False))
     per_token = top_k * size // len(experts.down_proj)
     if torch.cuda.is_available():
@@ -26,6 +26,10 @@ def expert_copies(block: nn.Module, config: Any, tokens: int, model_size: int) -
         most = min((2**30 + size // 3) // per_token, tokens)
     # A short prompt to a toy model would take many times its size, and is not planned for.
     return most * per_token if most == tokens else min(most * per_token, model_size // 5)
+
+
+def top_k_of(config: Any) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
 
 
 def _is_grouped(experts: Any, tokens: int, top_k: int) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..placement.places import Place
 from .empty_model import EmptyModel
-from .expert_copies import expert_copies
+from .expert_copies import expert_copies, top_k_of
 from .layer_memory import FLOAT32, CacheLayer, LayerMemory, block_memory, cache_layers
 from .offloading import Offloading
 from .replaying import graph_pools, static_cache
@@ -154,15 +154,17 @@ class Footprint:
 
     def _unpacked(self, weight: Any, tokens: int) -> int:
         outputs, inputs = weight.shape[-2:]
-        if weight.ndim == 3:
-            return UNPACKING_BYTES * min(max(UNPACKED_VALUES, outputs * inputs), weight.numel())
         settings = self.empty.quantization.settings
+        name = str(settings.get("bnb_4bit_compute_dtype") if settings.get("load_in_4bit") else self.dtype)
+        itemsize = max(FLOAT32 if "float32" in name else 2, self.dtype.itemsize)
+        is_cast = itemsize != self.dtype.itemsize
+        casts = tokens * (inputs + outputs) * itemsize * is_cast
+        if weight.ndim == 3:
+            values = min(max(UNPACKED_VALUES, outputs * inputs), weight.numel())
+            return UNPACKING_BYTES * values + top_k_of(self.config) * casts
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)
-        name = str(settings.get("bnb_4bit_compute_dtype", self.dtype))
-        itemsize = max(FLOAT32 if "float32" in name else 2, self.dtype.itemsize)
-        casts = tokens * (inputs + outputs) * itemsize * (itemsize != self.dtype.itemsize)
-        return outputs * inputs * (itemsize + self.dtype.itemsize * (itemsize != self.dtype.itemsize)) + casts
+        return outputs * inputs * (itemsize + self.dtype.itemsize * is_cast) + casts
 
     def _kind(self, part: Part) -> Any:
         """Equal for blocks that allocate alike. The first of a stack does not hold the embeddings beside its input."""
