@@ -171,3 +171,9 @@ class DeviceErrorNoteTest(unittest.TestCase):
         with self.assertRaises(RuntimeError) as caught:
             model.generate(inputs_embeds=torch.ones(1, 2, 3), max_new_tokens=2)
         self.assertFalse(hasattr(caught.exception, "__notes__"))
+
+
+def test_embeddings_are_read_whole_under_a_chunk_size():
+    model = tiny_model("llama")
+    inputs = {"inputs_embeds": model.get_input_embeddings()(tiny_inputs(model)["input_ids"]), "max_new_tokens": 4}
+    assert model.generate(**inputs, prefill_chunk_size=3).tolist() == model.generate(**inputs).tolist()
