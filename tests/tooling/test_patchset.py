@@ -17,7 +17,8 @@ def build_error(checkout):
 
 
 def test_a_patch_that_does_not_apply_stops_the_build(checkout):
-    patch = checkout.folder / "patches" / series.read()[1].name
+    patches = (checkout.folder / "patches" / each.name for each in series.read())
+    patch = next(each for each in patches if "\n-    " in each.read_text())
     patch.write_text(patch.read_text().replace("\n-    ", "\n-    # not upstream's line", 1))
     assert f"patches/{patch.name} does not apply" in build_error(checkout)
 
