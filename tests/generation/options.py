@@ -72,7 +72,7 @@ GREEDY = {
     "encoder_penalties": lambda: {"encoder_repetition_penalty": 2.0, "encoder_no_repeat_ngram_size": 2},
     "bad_words": lambda: {"bad_words_ids": [[token] for token in EVEN_TOKENS] + [[5, 7]]},
     "sequence_bias": lambda: {"sequence_bias": [[[9], 4.0], [[9, 9], -9.0]]},
-    "forced_tokens": lambda: {"forced_bos_token_id": 5, "forced_eos_token_id": 6},
+    "forced_tokens": lambda: {"forced_bos_token_id": 5, "forced_eos_token_id": 41},
     "clean_scores": lambda: {"remove_invalid_values": True, "renormalize_logits": True},
     "length_decay": lambda: {"exponential_decay_length_penalty": (1, 2.0), "eos_token_id": 2},
     "suppress": lambda: {"suppress_tokens": EVEN_TOKENS, "begin_suppress_tokens": list(range(3, 40, 2))},
