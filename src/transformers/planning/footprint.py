@@ -43,6 +43,8 @@ class Need(NamedTuple):
     working: int
     # An encoder's room, which it needs while the cache is still empty
     early: int = 0
+    # More working room, unless its experts are offloaded
+    expert_copies: int = 0
 
 
 class Footprint:
@@ -105,21 +107,28 @@ class Footprint:
         if part.is_head or part is self.parts[0]:
             working += rows * vocabulary * FLOAT32 * LOGITS_COPIES * workload.block
         working += self._beside(part, workload, rows * count) + rows * length * LOOP_BYTES
+        copies = self._expert_copies(part, workload, rows * count)
         if generates and part.layer and self._modules[part.name] not in self._decoder_modules:
-            return Need(cache, surplus, 0, early=int(working * MARGIN))
+            return Need(cache, surplus, 0, early=int((working + copies) * MARGIN))
         if generates and workload.is_replayed:
             # The graphs keep their memory through the next call's prompt.
             working += graph_pools(part.layer, length, workload, vocabulary * self.dtype.itemsize)
             cache += rows * static_cache(part.layer, length) if part.layer else 0
-        return Need(cache, surplus, int(working * MARGIN))
+            # A graph may copy pinned experts too.
+            working, copies = working + copies, 0
+        return Need(cache, surplus, int(working * MARGIN), expert_copies=int(copies * MARGIN))
+
+    def _expert_copies(self, part: Part, workload: Workload, tokens: int) -> int:
+        packed = (self.model.get_parameter(name) for name in part.weights if name in self.empty.packed)
+        if not part.layer or not workload.on_gpu or any(weight.ndim == 3 for weight in packed):
+            return 0
+        return expert_copies(self._modules[part.name], self.config, tokens, self._size)
 
     def _beside(self, part: Part, workload: Workload, tokens: int) -> int:
-        """What no trace has: a quantized weight as it is unpacked, copies of experts, and the other input."""
+        """What no trace has: a quantized weight as it is unpacked, and the other input."""
         config, size = self.model.config, 0
         if packed := [self.model.get_parameter(name) for name in part.weights if name in self.empty.packed]:
             size += max(self._unpacked(weight, tokens) for weight in packed)
-        if part.layer and workload.on_gpu and not any(weight.ndim == 3 for weight in packed):
-            size += expert_copies(self._modules[part.name], self.config, tokens, self._size)
         hidden = self.dtype.itemsize * (getattr(self.config, "hidden_size", None) or 0)
         if config.is_encoder_decoder and part.layer and part.layer.cross_key_values:
             size += workload.rows * hidden * (part.layer.encoder_length or self.length(workload))

@@ -14,16 +14,19 @@ class Group:
     held: int = 0  # the cache
     working: int = 0
     early: int = 0
+    # More working room, while its experts are not offloaded
+    expert_copies: int = 0
     # For experts, where they are unless offloaded
     block: "Group | None" = None
 
     def __add__(self, other: "Group") -> "Group":
-        working, early = max(self.working, other.working), max(self.early, other.early)
+        working = max(self.working + self.expert_copies, other.working + other.expert_copies)
+        early = max(self.early, other.early)
         return Group(size=self.size + other.size, held=self.held + other.held, working=working, early=early)
 
     @property
     def total(self) -> int:
-        return self.size + max(self.held + self.working, self.early)
+        return self.size + max(self.held + self.working + self.expert_copies, self.early)
 
 
 class GroupSums:

@@ -23,6 +23,7 @@ class Packer:
             group.size += sum(part.weights.values())
             group.held += need.cache + need.surplus
             group.working = max(group.working, need.working)
+            group.expert_copies = max(group.expert_copies, need.expert_copies)
             group.early = max(group.early, need.early)
             for name, size in part.weights.items():
                 if (entry := entry_for(name, footprint.offloading.experts)) is None or not part.layer:
@@ -135,7 +136,7 @@ class _Resident:
         index = self._indices[group.block or group]
         rest = None
         if group.block is not None:
-            rest = replace(group.block, size=self._sums[index].size - group.size)
+            rest = replace(group.block, size=self._sums[index].size - group.size, expert_copies=0)
         self._row[index] = rest
         self._sums[index] = rest or Group()
         while self._first < len(self._row) and self._row[self._first] is None:

@@ -44,7 +44,7 @@ class Layout:
         usage: dict[Place, Usage] = defaultdict(Usage)
         rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         offloading = self.footprint.offloading
-        for part, (cache, surplus, working, early) in zip(self.footprint.parts, self.footprint.needs(workload)):
+        for part, need in zip(self.footprint.parts, self.footprint.needs(workload)):
             offloaded = []
             for name, size in part.weights.items():
                 if self.places[name] != self.computes_on(name):
@@ -55,11 +55,14 @@ class Layout:
             for place, label in self._labels(part):
                 usage[place].parts.append(label)
             devices = list(dict.fromkeys(map(self.computes_on, part.weights)))
-            usage[devices[0]].cache += cache
-            usage[devices[0]].working += surplus
+            usage[devices[0]].cache += need.cache
+            usage[devices[0]].working += need.surplus
+            working = need.working
+            if not any(entry_for(name, offloading.experts) for name in offloaded):
+                working += need.expert_copies
             for device in devices:
                 load = self.footprint.load_room(offloaded) if device == self.main else 0
-                rooms[device].append((0, early + load) if early else (working + load, 0))
+                rooms[device].append((0, need.early + load) if need.early else (working + load, 0))
         for device, sizes in rooms.items():
             working, early = map(max, zip(*sizes))
             usage[device].working = max(usage[device].working + working, early - usage[device].cache)
