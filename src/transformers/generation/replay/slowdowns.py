@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...integrations import moe
+from ...packed_experts.module import PackedExperts
 from ...placement.offload.pinned import is_pinned
 from ...utils.import_utils import get_device_type
 from .mirror import Loan, has_keys
@@ -20,19 +21,26 @@ MASKED_SHARE_OF_BANDWIDTH = 0.5
 GROWTH_PASSES, FLASH_PASSES = 2, 1
 # The estimate is coarse, so replay steps aside only for a loss beyond this factor.
 MARGIN = 1.1
+# Among more tokens than this, many share an expert.
+MAX_TOKENS_UNPACKED_APART = 16
 
 
 def slowdown(model: Any, loan: Loan, count: int, capacity: int) -> str | None:
     """Why not to replay steps of `count` tokens with a static cache of `capacity`, or None."""
     if loan.rows * count > 1 and any(map(_fetches_experts_by_token, model.modules())):
         return "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once"
+    has_packed_experts = any(isinstance(module, PackedExperts) for module in model.modules())
+    if has_packed_experts and loan.rows * count > MAX_TOKENS_UNPACKED_APART:
+        return "a graph would unpack a quantized expert for each token, where a plain step unpacks it once"
     if _is_attention_slower(model, loan, count, capacity):
         return "the text is so long that attention over a masked, static cache would cost more than replay saves"
     return None
 
 
 def _fetches_experts_by_token(module: Any) -> bool:
-    """Whether these are pinned experts that take `batched_mm` in a graph alone."""
+    """Whether these are pinned experts that are read for each token in a graph alone, as by `batched_mm`."""
+    if isinstance(module, PackedExperts):
+        return any(map(is_pinned, module.parameters(recurse=False)))
     if not hasattr(module, "is_concatenated") or module.config._experts_implementation != "auto":
         return False
     if not any(map(is_pinned, module.parameters(recurse=False))):
