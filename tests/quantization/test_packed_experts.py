@@ -11,6 +11,8 @@ import pytest
 import torch
 from parameterized import parameterized
 
+from sweep.entries import entries
+from sweep.tiny_configs import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, MixtralForCausalLM
 from transformers.integrations.accelerate import compute_module_sizes
 from transformers.packed_experts import products
@@ -104,6 +106,10 @@ class ValuesTest(unittest.TestCase):
         again = MixtralForCausalLM.from_pretrained(saved(model), device_map=0)
         self.assertEqual(is_packed(again), expected)
         assert_equal(logits(again), logits(model))
+
+    def test_tied_experts_stay_plain(self):
+        plain = tiny_model(next(entry for entry in entries() if entry.model_type == "diffusion_gemma"))
+        self.assertEqual(set(is_packed(quantized(plain, "nf4", llm_int8_skip_modules=["lm_head"]))), {False})
 
     def test_experts_that_stay_plain_are_named(self):
         llama4 = build("Llama4ForCausalLM", **SIZES, num_local_experts=2, intermediate_size_mlp=32, head_dim=16)

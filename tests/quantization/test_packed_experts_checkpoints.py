@@ -11,6 +11,8 @@ import torch
 from parameterized import parameterized
 
 import transformers
+from sweep.entries import Entry
+from sweep.tiny_configs import tiny_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, MixtralForCausalLM
 from transformers.testing_utils import require_bitsandbytes, require_torch_gpu
 
@@ -67,6 +69,18 @@ class CheckpointTest(unittest.TestCase):
         assert_equal(model.model.layers[0].mlp.gate.weight, rounded(plain.model.layers[0].mlp.gate.weight, kind))
         for experts, expected in zip(experts_in(model.dequantize()), experts_in(with_rounded_experts(plain, kind))):
             assert_equal(experts.state_dict(), expected.state_dict())
+
+    @parameterized.expand([(False,), (True,)])
+    def test_a_conversion_that_goes_by_the_plain_shape(self, is_transposed):
+        """Qwen3-VL's checkpoints have either orientation."""
+        plain = tiny_model(Entry("image-text", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"))
+        folder = saved(plain, save_original_format=False)
+        if is_transposed:
+            rewrite(folder, tensors_in(folder) | {k: v.mT.contiguous() for k, v in experts_tensors(folder).items()})
+        options = {"device_map": 0, "quantization_config": BitsAndBytesConfig(**FORMATS["nf4"])}
+        expected = type(plain).from_pretrained(folder).model.language_model.layers[0].mlp.experts.down_proj[1]
+        model = type(plain).from_pretrained(saved(type(plain).from_pretrained(folder, **options)), device_map=0)
+        assert_equal(experts_in(model.dequantize())[0].down_proj[1], rounded(expected, "nf4"))
 
     def test_bytes_that_are_stored_as_floats(self):
         folder = checkpoint_of_4x(mixture("mixtral"), "nf4", quant_storage=torch.bfloat16)

@@ -17,6 +17,7 @@ from .bnb_loading import Deserialize, ExpertsConverter, Quantize
 from .bnb_saving import saving_converters
 from .layout import is_packable
 from .module import PackedExperts, pack, packed_experts_in
+from .plain_view import show_plain_experts
 from .quantizer import PacksExperts, experts_to_pack
 
 
@@ -76,11 +77,15 @@ class BnbPacksExperts(PacksExperts):
 
     def update_weight_conversions(self, weight_conversions: list, model: nn.Module) -> list:
         conversions = super().update_weight_conversions(weight_conversions, model)
-        if not self.pre_quantized or not packed_experts_in(model):
+        if not packed_experts_in(model):
             return conversions
         for index, entry in enumerate(conversions):
-            if isinstance(entry, WeightConverter) and entry.target_patterns[0].endswith(PROJECTIONS):
+            if not isinstance(entry, WeightConverter) or not entry.target_patterns[0].endswith(PROJECTIONS):
+                continue
+            if self.pre_quantized:
                 conversions[index] = ExpertsConverter(entry, self.packing, self.serialized_names["weight"])
+            else:
+                show_plain_experts(entry)
         return conversions
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> torch.dtype | None:

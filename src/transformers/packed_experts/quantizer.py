@@ -51,11 +51,12 @@ class PacksExperts(HfQuantizer):
 
 
 def experts_to_pack(model: nn.Module, skipped: list[str]) -> dict[str, nn.Module]:
-    """A module stays plain if `skipped` names it, or one of its projections."""
+    """A module stays plain if `skipped` names it, or one of its projections. So do tied ones, as linears do."""
+    tied = {*model.all_tied_weights_keys.keys(), *model.all_tied_weights_keys.values()}
     chosen = {}
     for path, module in model.named_modules():
         if is_packable(module):
             names = [path, *(f"{path}.{name}" for name in projection_names(module))]
-            if all(should_convert_module(name, skipped) for name in names):
+            if tied.isdisjoint(names) and all(should_convert_module(name, skipped) for name in names):
                 chosen[path] = module
     return chosen
