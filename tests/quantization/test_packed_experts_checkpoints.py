@@ -109,6 +109,9 @@ class CheckpointTest(unittest.TestCase):
         expected = experts_in(model)[1].state_dict()
         assert_equal(experts_in(AutoModel.from_pretrained(folder, device_map=0))[1].state_dict(), expected)
 
+        inner = AutoModel.from_pretrained(saved(model.model), device_map=0)
+        assert_equal(experts_in(inner)[1].state_dict(), expected)
+
         options = {"config": AutoConfig.from_pretrained(folder), "state_dict": tensors_in(folder), "device_map": 0}
         assert_equal(experts_in(type(model).from_pretrained(None, **options))[1].state_dict(), expected)
 
@@ -120,7 +123,7 @@ class CheckpointTest(unittest.TestCase):
     def test_plain_experts_beside_quantized_linears_load_as_they_are(self, name, kind):
         model = quantized(mixture(name), kind, llm_int8_skip_modules=["experts", "lm_head"])
         model.config.quantization_config = BitsAndBytesConfig(**FORMATS[kind])  # as earlier releases wrote it
-        loaded = load(saved(model))
+        loaded = load(saved(load(saved(model))))
         assert_equal(experts_in(loaded)[0].state_dict(), experts_in(mixture(name))[0].state_dict())
         assert_equal(logits(loaded), logits(model))
 

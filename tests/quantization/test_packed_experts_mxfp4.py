@@ -71,6 +71,10 @@ class Mxfp4Test(unittest.TestCase):
     def test_the_base_model_loads(self):
         self.assertTrue(is_packed(AutoModel.from_pretrained(self.folder)))
 
+    def test_the_base_model_is_saved_alone(self):
+        model = self.load().model
+        assert_equal(AutoModel.from_pretrained(saved(model)).state_dict(), model.state_dict())
+
     def test_it_is_unpacked_on_request(self):
         model = self.load(quantization_config=Mxfp4Config(dequantize=True))
         assert_equal(model.state_dict(), self.plain.state_dict())

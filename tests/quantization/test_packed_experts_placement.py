@@ -80,7 +80,6 @@ class PlacementTest(unittest.TestCase):
         token = IDS[:1, :1].cuda()
         with torch.no_grad(), simulated_gpus.count_traffic() as traffic:
             model(token)
-        print(kind, placement, traffic, needed)
         self.assertTrue(needed <= traffic.bytes < 1.1 * needed, traffic.bytes / needed)
 
     @parameterized.expand(costly_matrix(KINDS, ["one_gpu", "split", "pinned"]))

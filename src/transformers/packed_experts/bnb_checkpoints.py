@@ -8,14 +8,13 @@ from torch import nn
 
 from ..conversion_mapping import get_model_conversion_mapping
 from ..core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from ..modeling_utils import load_state_dict
 from .bnb_formats import SCALES, BnbFormat
 from .layout import CODES, is_packable, projection_names
 
 
 def keys_of(checkpoint_files: list[str] | None, state_dict: Mapping[str, Any] | None) -> list[str] | None:
     """None if there is no checkpoint, as for a plan. It reads no values."""
-    from ..modeling_utils import load_state_dict
-
     if state_dict is not None:
         return list(state_dict)
     if checkpoint_files is None:

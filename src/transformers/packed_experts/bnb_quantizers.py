@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..core_model_loading import ConversionOps, WeightConverter
+from ..modeling_utils import PreTrainedModel
 from ..quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from ..quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
@@ -95,13 +96,17 @@ class BnbPacksExperts(PacksExperts):
         return super().get_new_dtype(converter, param, dtype)
 
     def postprocess_model(self, model: nn.Module, loading_info: Any = None, **kwargs: Any) -> Any:
-        if packed_experts_in(model):
+        if conversions := vars(model).get("_weight_conversions"):
             # A linear layer's `state_dict` is in the checkpoint's form, and `Deserialize` has no reverse.
-            kept = [entry for entry in model._weight_conversions if not _deserializes(entry)]
-            model._weight_conversions = kept + saving_converters(model, self.packing)
+            model._weight_conversions = [entry for entry in conversions if not _deserializes(entry)]
+        for owner in _models_with_packed_experts(model):
+            conversions = vars(owner).get("_weight_conversions") or []
+            owner._weight_conversions = conversions + saving_converters(owner, self.packing)
         return super().postprocess_model(model, loading_info, **kwargs)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
+        for owner in _models_with_packed_experts(model):
+            del owner._weight_conversions
         self.unpack_experts(model, dtype)
         return super()._dequantize(model, dtype=dtype)
 
@@ -129,6 +134,11 @@ class Bnb8BitExpertsQuantizer(BnbPacksExperts, Bnb8BitHfQuantizer):
 
     def setting_against_packing(self) -> str | None:
         return "llm_int8_has_fp16_weight" if self.quantization_config.llm_int8_has_fp16_weight else None
+
+
+def _models_with_packed_experts(model: nn.Module) -> list[nn.Module]:
+    """A model inside another can be saved alone."""
+    return [part for part in model.modules() if isinstance(part, PreTrainedModel) and packed_experts_in(part)]
 
 
 def _deserializes(conversion: Any) -> bool:
