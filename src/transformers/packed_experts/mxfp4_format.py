@@ -24,17 +24,17 @@ class Mxfp4:
 
     def unpack(self, rows: Mapping[str, Tensor], projection: Projection, dtype: torch.dtype) -> Tensor:
         pairs = rows[CODES]
-        codes = torch.stack([pairs & 0x0F, pairs >> 4], dim=-1).flatten(-2)
+        values = _table_of_pairs(pairs.device).index_select(0, pairs.flatten().int())
+        blocks = values.view(torch.bfloat16).view(*pairs.shape[:-1], BLOCK_SIZE)
         # A scale is the exponent of a bfloat16, in which the products are exact.
         scales = (rows[SCALES].to(torch.int16) << 7).view(torch.bfloat16)
-        return _values_of(codes).mul_(scales.unsqueeze(-1)).flatten(-2).to(dtype)
+        return blocks.mul_(scales.unsqueeze(-1)).flatten(-2).to(dtype)
 
 
-def _values_of(codes: Tensor) -> Tensor:
-    """
-    A code has a sign, two bits of exponent and one of mantissa. In those places of a float16 they give its value over
-    2 ** 14. A table of the values would need an index of four bytes for each code.
-    """
-    high_bytes = ((codes & 0b1000) << 4) | ((codes & 0b0111) << 1)
-    halves = (high_bytes.to(torch.int16) << 8).view(torch.float16)
-    return halves.mul_(2**14).to(torch.bfloat16)
+def _table_of_pairs(device: torch.device) -> Tensor:
+    """For each byte, its two values as bfloat16s in one int32. It is computed, since a graph can hold no upload."""
+    pairs = torch.arange(256, dtype=torch.int16, device=device)
+    codes = torch.stack([pairs & 0x0F, pairs >> 4], dim=-1)
+    # A code has a sign, two bits of exponent and one of mantissa. In a float16 they give its value over 2 ** 14.
+    halves = (((codes & 0b1000) << 12) | ((codes & 0b0111) << 9)).view(torch.float16)
+    return (halves * 2**14).to(torch.bfloat16).view(torch.int32).flatten()
