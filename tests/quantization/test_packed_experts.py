@@ -176,6 +176,7 @@ class MemoryTest(unittest.TestCase):
     @slow
     @pytest.mark.large_model
     def test_granite_in_nf4(self):
+        """The loss depends on the text: other topics gave 10 to 14%, of which the linear layers cause 6 to 9."""
         from pydoc_data.topics import topics
 
         name = "ibm-granite/granite-3.1-1b-a400m-instruct"
