@@ -1,12 +1,15 @@
 """The flags that this fork adds to `transformers serve`, checked as far as that needs no model."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .options import OptionError, blaming, read_device_maps
 
+
+if TYPE_CHECKING:
+    from .serving.placement import Placement
 
 AssistantModel = Annotated[
     str | None, typer.Option(help="A draft model, which is loaded and unloaded with each model that is served.")
@@ -34,6 +37,14 @@ class Flags:
     device_map: str | None = None
     offload_pinned: bool = False
     use_cuda_graph: bool = False
+
+    def placement(self, loader: Any, generation_state: Any, force_model: str | None) -> "Placement | None":
+        """What loads models by these flags. With none of them, the server loads as on stock."""
+        if self == Flags():
+            return None
+        from .serving.placement import Placement
+
+        return Placement(self, loader, generation_state, force_model)
 
     def refuse_conflicts(self, device: int | str, continuous_batching: bool) -> None:
         if self.assistant_model is not None and continuous_batching:

@@ -10,7 +10,7 @@ from .automatic_maps import usable
 from .blocks import OFFLOADED
 from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap, Place
-from .quantizers import map_for_checks
+from .quantized_loading import map_for_checks
 from .relocation import CPU, Weight
 
 
@@ -40,7 +40,7 @@ def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any
         max_memory = dict(max_memory) if max_memory is not None else usable(free_memory(weights), device_map)
     # The weights have their quantized sizes by now.
     device_map = _get_device_map(model, device_map, max_memory, None)
-    seen_map = map_for_checks(device_map, offload_pinned, getattr(quantizer, "quantization_config", None))
+    seen_map = map_for_checks(device_map, offload_pinned, quantizer)
     if quantizer is not None:
         quantizer.validate_environment(device_map=seen_map)
     return device_map

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..packed_experts.products import MAX_UNPACKED_VALUES
 from ..placement.places import Place
 from .empty_model import EmptyModel
 from .expert_copies import expert_copies, top_k_of
@@ -28,9 +29,7 @@ LOGITS_COPIES = 8
 LOOP_BYTES = 48
 # For what kernels allocate inside, which a trace does not show
 MARGIN = 1.05
-# Packed experts are unpacked so many values at a time, or one expert's if that has more.
-UNPACKED_VALUES = 2**25
-# The bytes for each of those values, with the steps between
+# The bytes for each value of packed experts that is unpacked, with the steps between
 UNPACKING_BYTES = 8
 
 
@@ -160,7 +159,7 @@ class Footprint:
         is_cast = itemsize != self.dtype.itemsize
         casts = tokens * (inputs + outputs) * itemsize * is_cast
         if weight.ndim == 3:
-            values = min(max(UNPACKED_VALUES, outputs * inputs), weight.numel())
+            values = min(max(MAX_UNPACKED_VALUES, outputs * inputs), weight.numel())
             return UNPACKING_BYTES * values + top_k_of(self.config) * casts
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)

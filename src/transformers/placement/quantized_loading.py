@@ -10,23 +10,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..packed_experts.module import require_loaded
 from ..utils.quantization_config import GgufConfig
 from . import formats
 from .blocks import OFFLOADED
 from .device_maps import parse_device
 from .offload import pinning
 from .parsed_map import DeviceMap
+from .patterns import expanded
 from .relocation import CPU, Weight
 
 
-def settings_for(config: Any, given: Any, gguf_file: str | None) -> Any:
-    """The quantization config that upstream will choose."""
+def first_map(device_map: Any, offload_pinned: Any, config: Any, given: Any, gguf_file: str | None) -> Any:
+    """`map_for_checks`, before there is a quantizer. It goes by the quantization config that upstream will choose."""
     saved = [getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    return saved[0] or saved[1] or given or (GgufConfig() if gguf_file else None)
+    settings = saved[0] or saved[1] or given or (GgufConfig() if gguf_file else None)
+    return _seen_map(device_map, offload_pinned, settings)
 
 
-def map_for_checks(device_map: Any, offload_pinned: Any, settings: Any) -> Any:
+def map_for_checks(device_map: Any, offload_pinned: Any, quantizer: Any) -> Any:
     """The map that a quantizer is to accept. One of a format with no adapter judges the true map."""
+    return _seen_map(device_map, offload_pinned, getattr(quantizer, "quantization_config", None))
+
+
+def _seen_map(device_map: Any, offload_pinned: Any, settings: Any) -> Any:
     once_pinned = pinning.as_the_model_sees(device_map, offload_pinned)
     if not isinstance(device_map, dict) or formats.format_named(settings) is None:
         return once_pinned
@@ -39,25 +46,39 @@ def map_for_checks(device_map: Any, offload_pinned: Any, settings: Any) -> Any:
 
 
 def preprocess(
-    quantizer: Any, model: nn.Module, dtype: Any, device_map: Any, offload_pinned: Any, files: Sequence[str] | None
+    quantizer: Any,
+    model: nn.Module,
+    dtype: Any,
+    device_map: Any,
+    checkpoint_files: Sequence[str] | None,
+    offload_pinned: Any,
+    **for_experts: Any,
 ) -> None:
     """Has the quantizer replace the model's layers. It chooses them and their kernels by a map."""
+    device_map = expanded(model, device_map)
+    seen = map_for_checks(device_map, offload_pinned, quantizer)
     own = formats.format_named(quantizer.quantization_config)
-    seen = map_for_checks(device_map, offload_pinned, quantizer.quantization_config)
-    if own is not None:
+    if own is None:  # it may be a user's class, which takes only upstream's arguments
+        for_experts = {}
+    else:
         own.adapt_quantizer(quantizer)
     if own is not None and seen is not device_map:
         offloaded = [name for name, place in _parsed(device_map).entries.items() if place in OFFLOADED]
-        for name in own.entries_to_reveal(quantizer, offloaded, bool(offload_pinned), [*map(str, files or ())]):
+        files = [str(file) for file in checkpoint_files or ()]
+        for name in own.entries_to_reveal(quantizer, offloaded, bool(offload_pinned), files):
             seen[name] = device_map[name]
-    quantizer.preprocess_model(model=model, dtype=dtype, device_map=seen, checkpoint_files=files)
+    quantizer.preprocess_model(
+        model=model, dtype=dtype, device_map=seen, checkpoint_files=checkpoint_files, **for_experts
+    )
 
 
 def _parsed(device_map: dict[str, Any]) -> DeviceMap:
     return DeviceMap.of({name: parse_device(at, f"The device map entry {name!r}") for name, at in device_map.items()})
 
 
-def finish_loading(quantizer: Any, model: nn.Module) -> None:
+def finish(quantizer: Any, model: nn.Module, loading_info: Any) -> None:
+    """The quantizer's last step, once the weights are in their places."""
+    require_loaded(model, loading_info.missing_and_mismatched())
     own = formats.format_named(quantizer.quantization_config) or formats.Format()
     own.finish_loading(quantizer, model)
 
