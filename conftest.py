@@ -17,6 +17,8 @@ NOT_QUICK = re.compile(
     r"|planning/test_(offloading|inputs)|test_replay.py::PlacementTest|test_what_the_error_proposes"
     r"|(ArchitectureMatrix|SpeechPipeline|DolaPlacement|AutoMap)Test"
 )
+# GPT-QModel runs these formats, and only `make downstream` installs it.
+NEEDS_GPTQMODEL = re.compile(r"test_formats\.py::.*(GPTQ|AWQ)")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,6 +27,9 @@ def pytest_collection_modifyitems(items):
     for name, item in first_cases.items():
         if not NOT_QUICK.search(name):
             item.add_marker("quick")
+    for item in items:
+        if NEEDS_GPTQMODEL.search(item.nodeid):
+            item.add_marker("downstream")
 
 
 def pytest_collection_finish():

@@ -7,13 +7,16 @@ import torch
 from parameterized import parameterized
 
 import simulated_gpus
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.generation.replay.recording import Recording
+from transformers.placement.offload.disk import is_on_disk
+from transformers.placement.offload.pinned import is_pinned
 from transformers.testing_utils import require_bitsandbytes, require_torch_multi_gpu
 
 from ..matrices import costly_matrix
-from ..placement_utils import assert_same_tokens, blurred, generate
+from ..placement_utils import assert_same_tokens, blurred, generate, reloaded
 from .packed_experts_utils import (
+    FORMATS,
     IDS,
     assert_close,
     assert_equal,
@@ -41,7 +44,7 @@ OPTIONS = {"max_new_tokens": 12, "eos_token_id": None, "do_sample": False}
 
 def packed_model(kind, **overrides):
     if kind != "mxfp4":
-        return quantized(mixture("mixtral", **overrides), kind, llm_int8_enable_fp32_cpu_offload=True)
+        return quantized(mixture("mixtral", **overrides), kind)
     with mock.patch("transformers.packed_experts.mxfp4_quantizer.has_hub_kernels", return_value=False):
         return AutoModelForCausalLM.from_pretrained(mxfp4_checkpoint(**overrides)[0], device_map=0)
 
@@ -63,6 +66,21 @@ class PlacementTest(unittest.TestCase):
         assert_equal(logits(AutoModelForCausalLM.from_pretrained(saved(model), device_map=0)), expected)
         place(model, "one_gpu")
         assert_equal(logits(model), expected)
+
+    @parameterized.expand(costly_matrix(["nf4", "nested", "int8"], ["split", "cpu", "disk", "pinned"]))
+    def test_loaded_straight_into_place(self, kind, placement):
+        expected = packed_model(kind)
+        device_map, pinned = PLACEMENTS[placement]
+        options = {"device_map": device_map, "offload_pinned": pinned}
+        quantized_now = reloaded(
+            mixture("mixtral"), quantization_config=BitsAndBytesConfig(**FORMATS[kind]), **options
+        )
+        for model in (quantized_now, AutoModelForCausalLM.from_pretrained(saved(expected), **options)):
+            assert_equal(logits(model), logits(expected))
+            weight = experts_in(model)[0].down_proj
+            self.assertEqual(weight.nbytes, experts_in(expected)[0].down_proj.nbytes)
+            self.assertEqual((is_on_disk(weight), is_pinned(weight)), (placement == "disk", pinned))
+            self.assertEqual(weight.is_cpu, placement in ("cpu", "disk"))
 
     @parameterized.expand(["other_gpu", "cpu", "disk", "pinned"])
     def test_dequantize(self, placement):
