@@ -21,7 +21,7 @@ demo: install ## Run the five founding cases, and compare each with one GPU
 test: install stock ## Test the built wheel on four simulated GPUs, with matrices covered in pairs
 	PAIRWISE=1 $(MAKE) $(SIDE_BY_SIDE) ONLY="and not long"
 
-test-all: install stock ## The same with whole matrices, the tests of packaging and the other long ones
+test-all: install stock build/triton ## The same with whole matrices, the tests of packaging and the other long ones
 	PAIRWISE=0 $(MAKE) $(SIDE_BY_SIDE) ONLY=
 
 test-simulated:
@@ -96,6 +96,10 @@ clean: ## Delete .venv and all that was built, but not tree/
 
 stock: $(VENV)/.tools
 	$(PATCHSET) stock
+
+# Apart from .venv, since torch and the quantization libraries take other paths when they can import it.
+build/triton: | $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --target $@ triton
 
 $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

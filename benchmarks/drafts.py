@@ -104,7 +104,7 @@ class Benchmark(GpuParts):
 
 
 PARTS = ["overhead", "traffic", "overlap", "useless", "batch", "memory", "checkpoints"]
-PARTS += ["operations", "replay", "compiled", "fetched", "experts", "dense", "quantized"]
+PARTS += ["operations", "replay", "compiled", "fetched", "experts", "dense", "quantized", "cached"]
 
 
 def main() -> None:

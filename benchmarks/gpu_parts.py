@@ -69,6 +69,21 @@ class GpuParts(Harness):
             runs = [self.ask(ours, "offload_bytes", shape=shape, way=way) for way in ("hooks", "pinned")]
             cell = "{:.2f} by hooks, {:.2f} pinned".format(*(run["share"] for run in runs))
             yield f"Bytes fetched per token over those needed, {shape} in RAM", "refused", cell, "", "simulated"
+        shares = self.ask(ours, "expert_cache_bytes")
+        cell = f"{shares['cache']:.2f} cached, {shares['layers']:.2f} by whole layers"
+        yield "Share of a token's experts that is fetched, with 30% on the GPU", "", cell, "", "simulated"
+
+    def cached(self) -> Iterator[Row]:
+        title = "Speed with 30% of the experts cached, against whole layers"
+        if not (torch.cuda.is_available() or self.options.small):
+            yield title, "", "", "", "needs a GPU"
+            return
+        worker = self.start("ours", self.options.devices, *["-m", "simulated_gpus", "1"] * self.options.small)
+        runs = self.ask(worker, "expert_cache_runs", is_small=self.options.small, repeats=self.options.repeats)
+        ratios = [cache / layers for cache, layers in zip(runs["cache"], runs["layers"])]
+        cell = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        cell += f", at {median(runs['cache']):.1f} tokens a second" + "; the texts differ" * (not runs["is_same_text"])
+        yield title, "", cell, "", "no speed: small shapes" if self.options.small else "measured"
 
     def quantized(self) -> Iterator[Row]:
         for shape in ("4-bit experts", "4-bit dense"):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from bare_loop import bare_generate
+from expert_cache_jobs import expert_cache_bytes, expert_cache_runs
 from models import large_pair, stretch, tiny_pair
 from offload_jobs import bus_speed, offload_bytes, offload_time
 from replay_jobs import replay_counts, replay_time
@@ -154,6 +155,8 @@ MEASUREMENTS: dict[str, Callable[..., Any]] = {
         offload_time,
         offload_bytes,
         bus_speed,
+        expert_cache_runs,
+        expert_cache_bytes,
     )
 }
 

@@ -56,6 +56,7 @@ PARTS = {
     "experts": Part("Experts in RAM", [*BENCHMARK, "experts"]),
     "dense": Part("Half of a dense model in RAM", [*BENCHMARK, "dense"]),
     "quantized": Part("4-bit experts and blocks in RAM", [*BENCHMARK, "quantized"]),
+    "cached": Part("A cache of experts, against whole layers", [*BENCHMARK, "cached"]),
 }
 
 

@@ -14,6 +14,7 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.drafting import device_for_threads
 from transformers.cli.transformers import app
+from transformers.placement.expert_cache.attachment import caches_in
 from transformers.placement.offload.pinned import is_pinned
 from transformers.testing_utils import require_torch_multi_gpu
 
@@ -197,6 +198,13 @@ class TestPlacement:
                 assert server.ask(max_new_tokens=24, **STEADY) == expected
         assert not seen and model.passes() <= 4
 
+    @parameterized.expand([({},), ({"continuous_batching": True, "cb_num_blocks": 16, "cb_max_batch_tokens": 64},)])
+    def test_a_cache_of_experts(self, flags):
+        offloaded = json_file({"": 0, "model.layers.*.mlp.experts": "cpu"})
+        server = InProcess(target("mixtral"), device_map=offloaded, expert_cache="75kB", **flags)
+        assert [cache.size for cache in caches_in(server.model).values()] == [3 * 6144] * 4
+        assert server.ask(max_new_tokens=12) == plain("mixtral").ask(max_new_tokens=12)
+
     def test_the_flags_reach_another_process(self):
         loader = InProcess(assistant_model=draft(), device_map=json_file(SPLIT), dtype="float64").loader
         model, _ = pickle.loads(pickle.dumps(loader)).load_model_and_processor(target())
@@ -255,6 +263,7 @@ FOLDERS = {
         ("TARGET --max-memory cpu=200kB", None, ["--max-memory", "would fit with --max-model-len"]),
         ("TARGET --max-memory cpu=1kB --assistant-model DRAFT --assistant-device cpu", None, ["--assistant-device"]),
         ("--device-map missing.json", None, ["--device-map", "missing.json"]),
+        ("--expert-cache 8", None, ["--expert-cache", "Did you mean 8GiB?"]),
         ("--device-map auto", None, ["Did you mean --device auto?"]),
         ("--offload-pinned --device balance", None, ["--device", "Did you mean 'balanced'?"]),
         ("--offload-pinned --device banana", None, ["--device", "Write a GPU's index"]),

@@ -48,7 +48,7 @@ def test_an_8b_model_at_32k_tokens_fits_on_one_card():
 
 
 def test_the_table_and_then_experts_leave_and_nothing_else():
-    plan = plan_placement(saved(transformers.Qwen3MoeConfig(**QWEN3_30B)), max_memory=CARD)
+    plan = plan_placement(saved(transformers.Qwen3MoeConfig(**QWEN3_30B)), max_memory=CARD, expert_cache=0)
     table, *experts = offloaded_in(plan)
     assert table == "model.embed_tokens" and experts == [f"model.layers.{i}.mlp.experts" for i in range(len(experts))]
     layer = 128 * 3 * 2048 * 768 * 2

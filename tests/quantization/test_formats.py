@@ -164,10 +164,11 @@ def test_lora(name, placement):
 @pytest.mark.parametrize("name,placement", costly_matrix(LOADERS, PLACEMENTS))
 def test_drafted(name, placement):
     options = {"max_new_tokens": 8, "eos_token_id": None}
-    expected, model, passes = loaded(name).generate(IDS.to(0), **options), loaded(name, placement), []
+    ids = IDS.flip(1)  # after `IDS`, two of GPTQ's logits tie in float16
+    expected, model, passes = loaded(name).generate(ids.to(0), **options), loaded(name, placement), []
     model.register_forward_hook(lambda *_: passes.append(1))
     draft = loaded(name).cuda(1)
-    actual = model.generate(IDS, assistant_model=draft, assistant_confidence_threshold=0, **options)
+    actual = model.generate(ids, assistant_model=draft, assistant_confidence_threshold=0, **options)
     assert actual.tolist() == expected.tolist()
     assert (len(passes) == 8) == (name in DRAFT_STEPS_ASIDE)
 

@@ -96,6 +96,8 @@ def count_reads(operation: Any, args: tuple, result: Any) -> None:
             continue
         if name in PICK_ROWS:
             record_read(results[0].nbytes)
+        elif name == "copy_rows":  # the kernel of the cache of experts
+            record_read(weight[0].nbytes * sum(row >= 0 for row in args[1].tolist()))
         elif "grouped_mm" in name:
             offsets = [0, *args[2].tolist()]
             record_read(weight[0].nbytes * sum(start < end for start, end in zip(offsets, offsets[1:])))

@@ -1,6 +1,7 @@
 """The torch function mode that sees every call, checks it, and marks its result."""
 
 import functools
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -33,6 +34,8 @@ class SimulatedGpus(TorchFunctionMode):
             return attribute(func, args[0])
         if operation in rules.DEVICELESS:
             return func(*args, **kwargs)
+        if operation in rules.TRITON_KERNELS and sys.modules.get("triton", sys) is None:  # its import is blocked
+            raise ModuleNotFoundError("No module named 'triton'")
         if tf32.applies_to(operation):
             func = tf32.rounding(func)
         if thread.capture is not None or waits.state.debug_mode:

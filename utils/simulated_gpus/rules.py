@@ -57,6 +57,9 @@ KERNELS_THAT_WAIT = _names("""
     nonzero masked_select bincount _unique2 unique_dim unique_consecutive _grouped_mm grouped_mm_fallback
 """)
 
+# Exact names. On a GPU they need Triton, which a simulated one is taken to have.
+TRITON_KERNELS = _names("copy_rows")
+
 # Exact names. The argument at this position must be on the CPU.
 HOST_ONLY = {"pin_memory": 0, "tensor_split": 1}
 

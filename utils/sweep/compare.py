@@ -79,6 +79,8 @@ def compare(
 
         for placement in placements if not result.unbuilt else []:
             options = PLACEMENTS[placement](reference)
+            if not options:
+                continue
             model, load_fault = attempt(_load, reference, folder, **options)
             if placement == "moved" and not load_fault:
                 _, load_fault = attempt(_tour, model, reference)

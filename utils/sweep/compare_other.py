@@ -29,7 +29,7 @@ def compare_other(entry: Entry, placements: list[str]) -> Result:
         if result.unbuilt:
             return result
         reference, expected = built
-        for placement in placements:
+        for placement in filter(lambda name: PLACEMENTS[name](reference), placements):
             _, fault = attempt(_check, recipe, reference, folder, placement, expected)
             result.faults[placement] = {"methods": fault}
     return result

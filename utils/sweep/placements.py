@@ -52,6 +52,16 @@ def _all_offloaded(model: Any) -> dict[str, Any]:
     return {"device_map": {entry: 0 if f"{smallest}.".startswith(f"{entry}.") else "cpu" for entry in entries}}
 
 
+def _cached(model: Any) -> dict[str, Any]:
+    """Each layer has one slot more than a token needs. A model without experts gets no arguments."""
+    from transformers.placement.expert_cache.layers import expert_layers
+
+    if not (layers := expert_layers(model)):
+        return {}
+    size = sum((layer.top_k + 1) * layer.expert_size for layer in layers)
+    return {"device_map": {"": 0} | {layer.path: "cpu" for layer in layers}, "expert_cache": size}
+
+
 PLACEMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "auto": lambda model: _auto(model, [0.15, 0.3, 0.3], last_resort={3: 2**30}),
     "offload": lambda model: _auto(model, [0.1, 0.05], last_resort={"cpu": 2**30}),
@@ -60,6 +70,7 @@ PLACEMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "blocks": lambda model: _round_robin(model, cut_blocks=True),
     "cpu-inputs": lambda model: {"device_map": {"": 1}},
     "moved": lambda model: _auto(model, [0.1, 0.05], last_resort={"cpu": 2**30}),
+    "cached": _cached,
 }
 # Where the inputs are, if not on GPU 0.
 INPUT_DEVICES = {"all-offloaded": "cpu", "cuts": "cuda:2", "blocks": "cpu", "cpu-inputs": "cpu"}
@@ -71,4 +82,5 @@ TITLES = {
     "blocks": "Blocks cut between their children",
     "cpu-inputs": "One GPU, inputs on the CPU",
     "moved": "Moved by `set_device_map` from CPU offload to disk to a split",
+    "cached": "Experts in RAM, with a cache",
 }

@@ -56,10 +56,11 @@ def read_device_maps(path: str | Path) -> tuple[dict[str, Any], dict[str, Any] |
 
         target = PlannedMap(target)
         target.offload_pinned = content.get("offload_pinned") is True
-        chunk = content.get("prefill_chunk_size")
-        if chunk is not None and (type(chunk) is not int or chunk < 1):
-            raise ValueError(f"`prefill_chunk_size` in {path} must be a whole number above 0, but is {chunk!r}.")
-        target.prefill_chunk_size = chunk
+        for name in ("prefill_chunk_size", "expert_cache"):
+            value = content.get(name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise ValueError(f"`{name}` in {path} must be a whole number above 0, but is {value!r}.")
+            setattr(target, name, value)
     return target, draft
 
 

@@ -33,6 +33,9 @@ def placement(
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Quantization method: 'bnb-4bit' or 'bnb-8bit'.")] = None,
     use_cuda_graph: Annotated[bool, typer.Option(help="Leave room to replay decoding steps as CUDA graphs.")] = False,
+    expert_cache: Annotated[
+        str | None, typer.Option(help="GPU memory for the experts in use, or 0 for none. By default, what is spare.")
+    ] = None,
 ) -> None:
     """Plan where a model's weights go, with room to generate, before loading anything."""
     from ..planning.planner import plan_placement
@@ -40,7 +43,7 @@ def placement(
     own_map = None if check is None else read_device_maps(check)[0]
     settings: dict[str, Any] = {"num_beams": num_beams, "dtype": dtype, "prefill_chunk_size": prefill_chunk_size}
     settings |= {"quantization_config": _quantization_config(quantization), "device_map": own_map}
-    settings["use_cuda_graph"] = use_cuda_graph
+    settings |= {"use_cuda_graph": use_cuda_graph, "expert_cache": expert_cache}
     plan = plan_placement(model, assistant, max_memory, batch_size, max_length, **settings)
     typer.echo(json.dumps(plan.to_dict(), indent=2) if output_format == "json" else plan)
 

@@ -24,6 +24,7 @@ DeviceMap = Annotated[
     str | None, typer.Option(help="A JSON file with a device map, or with the output of `placement --json`.")
 ]
 OffloadPinned = Annotated[bool, typer.Option(help="Lock offloaded weights in RAM, and let the GPU read them there.")]
+ExpertCache = Annotated[str | None, typer.Option(help="GPU memory for the offloaded experts in use, such as 8GiB.")]
 UseCudaGraph = Annotated[bool, typer.Option(help="Replay decoding steps as CUDA graphs.")]
 
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -37,6 +38,7 @@ class Flags:
     device_map: str | None = None
     offload_pinned: bool = False
     use_cuda_graph: bool = False
+    expert_cache: str | None = None
 
     def placement(self, loader: Any, generation_state: Any, force_model: str | None) -> "Placement | None":
         """What loads models by these flags. With none of them, the server loads as on stock."""
@@ -68,6 +70,13 @@ class Flags:
             for device in budgets:
                 _present(device, "it")
         return budgets
+
+    def cache_size(self) -> int | None:
+        """In bytes. None leaves it to a plan."""
+        from ..placement.sizes import parse_size
+
+        with blaming("--expert-cache"):
+            return None if self.expert_cache is None else parse_size(self.expert_cache)
 
     def maps(self, device: int | str) -> tuple[Any, dict[str, Any] | None]:
         """The `device_map` of the target, and that of the draft if a flag gives one."""

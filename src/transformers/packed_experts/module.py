@@ -27,6 +27,11 @@ class PackedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not isinstance(self, PackedExperts):  # a device hook still calls this function after `unpack`
             return type(self).forward(self, hidden_states, top_k_index, top_k_weights)
+        if "_expert_cache" in vars(self):  # as upstream's interface does for plain experts
+            return self._expert_cache.call(PackedExperts._compute, self, hidden_states, top_k_index, top_k_weights)
+        return self._compute(hidden_states, top_k_index, top_k_weights)
+
+    def _compute(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if top_k_index.numel() == 0:
             return torch.zeros_like(hidden_states)
 
@@ -50,8 +55,11 @@ class PackedExperts(nn.Module):
         states = self.plain_class._apply_gate(self, states) if self.has_gate else self.act_fn(states)
         states = self._project(down, states, expert_ids, groups)
         if self.has_post_expert_norm:
-            states = self.plain_class._apply_post_expert_norm(self, states, expert_ids)
+            states = self._apply_post_expert_norm(states, expert_ids)
         return states
+
+    def _apply_post_expert_norm(self, states: Tensor, expert_ids: Tensor) -> Tensor:
+        return self.plain_class._apply_post_expert_norm(self, states, expert_ids)
 
     def _project(self, name: str, states: Tensor, expert_ids: Tensor, groups: Groups) -> Tensor:
         states = product(states, self.stack(name), groups)

@@ -10,6 +10,7 @@ from .places import canonical
 
 
 OFFLOADED = ("cpu", "disk")
+TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts", "top_k")
 
 
 def ancestry(name: str) -> Iterator[str]:
@@ -58,6 +59,16 @@ def routed_experts_in(model: nn.Module) -> dict[str, nn.Module]:
         if holds_experts and "shared" not in name.rpartition(".")[2] and entry_for(name, found) is None:
             found[name] = module
     return found
+
+
+def top_k_of(model: Any, experts: str) -> int:
+    """To how many of the experts at this path a token goes."""
+    block = model.get_submodule(experts.rpartition(".")[0])
+    holders = [model.config.get_text_config(decoder=True), block]
+    values = (getattr(holder, name, None) for name in TOP_K for holder in holders)
+    # NLLB-MoE and Switch Transformers tell it only by the class of their router.
+    by_router = 1 if "Top1" in type(getattr(block, "router", None)).__name__ else 2
+    return next((value for value in values if isinstance(value, int)), by_router)
 
 
 def cut_blocks(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, nn.Module]:

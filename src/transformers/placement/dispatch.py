@@ -10,6 +10,7 @@ from torch import nn
 from ..utils import logging
 from . import formats, safety_net
 from .blocks import OFFLOADED, ancestry, cut_blocks, entry_for, routed_experts_in
+from .expert_cache import attachment
 from .hooks import hooks_in, is_model
 from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
 from .method_wrappers import as_written
@@ -77,6 +78,7 @@ def undispatch(model: nn.Module) -> None:
         vars(module).pop(CopiedToDisk.ATTRIBUTE, None)
         if "_hf_hook" in vars(module):
             _remove_device_hooks(module)
+    attachment.detach(model)
 
 
 def _add_device_hooks(

@@ -8,6 +8,10 @@ import torch
 from torch import nn
 
 
+# The attribute of a module whose experts are cached. Upstream's `use_experts_implementation` knows it too.
+EXPERT_CACHE = "_expert_cache"
+
+
 def hooks_in(hook: Any) -> list[Any]:
     """`hook` itself, or those that it runs in sequence."""
     if hook is None:

@@ -1,6 +1,7 @@
 """The last step of `from_pretrained` under a map that offloads: real tensors for what the loader left on disk."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,28 +9,29 @@ from torch import Tensor, nn
 from ..integrations.fsdp import is_fsdp_enabled
 from . import moves, targets
 from .blocks import tied_groups
-from .offload import disk, pinning
+from .offload import disk
 from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap
 from .planned_maps import adopt_chunk
 from .relocation import weights_of
-from .targets import Placement
 
 
 def offload_loaded(
-    model: nn.Module, load_config: Any, index: Mapping[str, Any] | None, offload_pinned: bool = False
+    model: nn.Module,
+    load_config: Any,
+    index: Mapping[str, Any] | None,
+    offload_pinned: bool = False,
+    expert_cache: int = 0,
 ) -> bool:
     """Returns whether it has placed the model. What it leaves is upstream's to dispatch."""
     adopt_chunk(model, load_config.device_map)
     device_map = DeviceMap.of(load_config.device_map or {"": "cpu"})
-    pins = bool(offload_pinned) and pinning.can_pin(device_map)
-    if offload_pinned and not pins:
-        pinning.warn_of_no_gpu()
+    folder = load_config.disk_offload_folder if "disk" in device_map.entries.values() else None
+    placement = moves.placement_for(device_map, folder, offload_pinned, expert_cache)
+    placement = replace(placement, offloads_buffers=load_config.offload_buffers)
     if not device_map.has_offloading or is_fsdp_enabled():
         return False
-    folder = load_config.disk_offload_folder if "disk" in device_map.entries.values() else None
-    placement = Placement(device_map, folder, pins, load_config.offload_buffers)
-    if not pins and any(targets.needs_accelerates_hooks(weight, placement) for weight in weights_of(model)):
+    if not placement.pins and any(targets.needs_accelerates_hooks(weight, placement) for weight in weights_of(model)):
         return False
 
     if index and folder is not None:
@@ -37,7 +39,7 @@ def offload_loaded(
         give_values(model, lambda name: files.mapped(name) if name in index else None, folder)
     weights = weights_of(model)
     for weight in weights:
-        weight.leaves_its_file = not pins
+        weight.leaves_its_file = not placement.pins
     moves.place(model, weights, placement, load_config.device_map)
     return True
 

@@ -12,13 +12,18 @@ from .offload.edits import keeping_places
 
 class PlacementMixin:
     def set_device_map(
-        self, device_map: Any, max_memory: Any = None, offload_folder: Any = None, offload_pinned: bool = False
+        self,
+        device_map: Any,
+        max_memory: Any = None,
+        offload_folder: Any = None,
+        offload_pinned: bool = False,
+        expert_cache: int | str | None = None,
     ) -> Any:
         """
         Moves the model in place to where [`~PreTrainedModel.from_pretrained`] would load it with these arguments, and
         returns it. After an error, the model is where it was.
         """
-        moves.set_device_map(self, device_map, max_memory, offload_folder, offload_pinned)
+        moves.set_device_map(self, device_map, max_memory, offload_folder, offload_pinned, expert_cache)
         return self
 
     def load_state_dict(self: Any, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:

@@ -67,3 +67,13 @@ def rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
         scope.__wrapped__ = inner
         return scope
     return None
+
+
+def view_with_first_layers(model: Any, count: int) -> tuple[Any, Any]:
+    """The model and its decoder, which runs only `count` layers. Other threads may use all of them meanwhile."""
+    decoder = model.get_decoder()
+    model_view, decoder_view = private_view(model, decoder)
+    if decoder_view is not decoder:
+        decoder_view.config = copy.copy(decoder.config)
+        decoder_view.config.num_hidden_layers = count
+    return model_view, decoder_view

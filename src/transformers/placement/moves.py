@@ -12,9 +12,11 @@ from ..utils import logging
 from . import formats, targets
 from .compaction import return_freed_memory
 from .dispatch import dispatch, record_map, undispatch, warn_of_cuts
+from .expert_cache import attachment
+from .expert_cache.sizing import cache_settings
 from .hooks import compute_devices, has_offloaded_weights
 from .offload import disk, pinned, pinning
-from .offload.folders import own_folder
+from .offload.folders import OwnFolder, own_folder
 from .parsed_map import DeviceMap
 from .planned_maps import adopt_chunk, unpacked
 from .relocation import CPU, Relocation, Weight, weights_of
@@ -36,16 +38,31 @@ def is_placed(model: nn.Module) -> bool:
     )
 
 
-def set_device_map(model: Any, device_map: Any, max_memory: Any, offload_folder: Any, offload_pinned: Any) -> None:
+def set_device_map(
+    model: Any, device_map: Any, max_memory: Any, offload_folder: Any, offload_pinned: Any, expert_cache: Any
+) -> None:
     device_map, offload_pinned = unpacked(device_map, offload_pinned)
+    expert_cache, offload_pinned = cache_settings(device_map, offload_pinned, expert_cache)
+    attachment.release(model)
     weights = weights_of(model)
-    device_map = targets.resolved(model, weights, device_map, max_memory, offload_pinned)
+    device_map = targets.resolved(model, weights, device_map, max_memory, offload_pinned, expert_cache)
     parsed = DeviceMap.of(device_map)
-    pins = offload_pinned and pinning.can_pin(parsed)
-    if offload_pinned and not pins:
-        pinning.warn_of_no_gpu()
-    place(model, weights, Placement(parsed, own_folder(offload_folder, device_map), pins), device_map)
+    folder = own_folder(offload_folder, device_map)
+    place(model, weights, placement_for(parsed, folder, offload_pinned, expert_cache), device_map)
     adopt_chunk(model, device_map)
+
+
+def placement_for(
+    device_map: DeviceMap, folder: OwnFolder | None, offload_pinned: Any, expert_cache: int
+) -> Placement:
+    """It leaves out what the map has no use for, and says so."""
+    pins = bool(offload_pinned) and pinning.can_pin(device_map)
+    if expert_cache and not (pins and device_map.has_offloading):
+        attachment.warn_of_no_use()
+        expert_cache = 0
+    elif offload_pinned and not pins:
+        pinning.warn_of_no_gpu()
+    return Placement(device_map, folder, pins, expert_cache=expert_cache)
 
 
 def place(model: Any, weights: list[Weight], placement: Placement, written: dict[str, Any]) -> None:
@@ -57,6 +74,8 @@ def place(model: Any, weights: list[Weight], placement: Placement, written: dict
             device_map = pinning.pin_offloaded(weights, device_map)
         return_freed_memory(weights)
         undispatch(model)
+        if placement.expert_cache:
+            attachment.attach(model, placement.device_map, placement.expert_cache)
         dispatch(model, device_map, skip_keys=model._skip_keys_device_placement)
         if len(set(placement.device_map.entries.values())) > 1 or device_map.has_offloading:
             record_map(model, written)
@@ -94,6 +113,7 @@ def before_conversion(model: Any, convert: Callable[[Tensor], Tensor]) -> Callab
         logger.info("A placed model stays as it is when sent to its own device. `set_device_map` gathers it there.")
         return _staying_at_home(partial(_cast_alone, convert))
 
+    attachment.release(model)
     weights = [] if device.type == "meta" else weights_of(model)
     targets.aim(weights, Placement(DeviceMap.of({"": device})))
     whole_or_not_at_all(model, Relocation(weights, folder=None), partial(undispatch, model))

@@ -16,6 +16,8 @@ class PlannedMap(dict):
     last_device: Place | None = None
     # The plan has room for passes of this many tokens of a prompt.
     prefill_chunk_size: int | None = None
+    # The bytes that it has left on the main GPU for a cache of experts
+    expert_cache: int | None = None
 
 
 def unpacked(device_map: Any, offload_pinned: Any) -> tuple[Any, Any]:

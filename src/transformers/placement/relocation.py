@@ -12,6 +12,7 @@ from .formats.base import is_mapped
 from .formats.wrappers import inner_tensors, is_wrapper, largest_inner_tensor, rebuilt
 from .offload import disk, pinned
 from .offload.folders import OwnFolder
+from .offload.watching import WatchedWeight, stop_watching
 
 
 CPU = torch.device("cpu")
@@ -61,7 +62,7 @@ class Weight:
 
     @property
     def is_of_a_known_class(self) -> bool:
-        is_plain = type(self.tensor) in (Tensor, nn.Parameter, pinned.PinnedWeight)
+        is_plain = type(self.tensor) in (Tensor, nn.Parameter, WatchedWeight, pinned.PinnedWeight)
         return is_plain or formats.format_of(self.holders[self.name]) is not None
 
     @property
@@ -119,6 +120,7 @@ class Weight:
             return self._settle()
 
         optimizer_state.note_move(tensor)
+        stop_watching(tensor)
         if isinstance(tensor, pinned.PinnedWeight):
             tensor.__class__ = nn.Parameter
         gradient = tensor.grad

@@ -8,6 +8,7 @@ import torch
 from . import formats
 from .automatic_maps import usable
 from .blocks import OFFLOADED
+from .expert_cache.sizing import map_with_room
 from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap, Place
 from .quantized_loading import map_for_checks
@@ -22,11 +23,15 @@ class Placement:
     folder: OwnFolder | None = None
     pins: bool = False
     offloads_buffers: bool = False
+    # In bytes
+    expert_cache: int = 0
 
 
-def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any, offload_pinned: Any) -> Any:
+def resolved(
+    model: Any, weights: list[Weight], device_map: Any, max_memory: Any, offload_pinned: Any, expert_cache: int
+) -> Any:
     """The map that `from_pretrained` would load with. It raises all that it can before anything moves."""
-    from ..integrations.accelerate import _get_device_map, check_and_set_device_map
+    from ..integrations.accelerate import check_and_set_device_map
 
     if any(hasattr(weight.tensor, "device_mesh") for weight in weights):
         raise ValueError("A model that is sharded over ranks cannot take a device map.")
@@ -39,7 +44,8 @@ def resolved(model: Any, weights: list[Weight], device_map: Any, max_memory: Any
     if isinstance(device_map, str):
         max_memory = dict(max_memory) if max_memory is not None else usable(free_memory(weights), device_map)
     # The weights have their quantized sizes by now.
-    device_map = _get_device_map(model, device_map, max_memory, None)
+    free = free_memory(weights) if expert_cache else None
+    device_map = map_with_room(model, device_map, max_memory, None, False, expert_cache, free)
     seen_map = map_for_checks(device_map, offload_pinned, quantizer)
     if quantizer is not None:
         quantizer.validate_environment(device_map=seen_map)

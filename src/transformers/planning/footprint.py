@@ -4,13 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..packed_experts.products import MAX_UNPACKED_VALUES
+from ..placement.expert_cache.layers import ExpertLayer, expert_layers
 from ..placement.places import Place
 from .empty_model import EmptyModel
 from .expert_copies import expert_copies, top_k_of
@@ -91,6 +92,17 @@ class Footprint:
             traced = self._tracer.trace(workload, self.length(workload))
             self._needs[workload] = [self._need(part, traced.get(part.name), workload) for part in self.parts]
         return self._needs[workload]
+
+    @cached_property
+    def expert_layers(self) -> list[ExpertLayer]:
+        """Those that can be cached, at the sizes in which they run."""
+        layers = []
+        for layer in expert_layers(self.model):
+            names = [name for name, _ in layer.module.named_parameters(layer.path)]
+            names += [name for name, _ in layer.module.named_buffers(layer.path)]
+            size = sum(self.empty.sizes.get(name, 0) for name in names)
+            layers.append(replace(layer, expert_size=max(size // layer.experts, 1)))
+        return layers
 
     def load_room(self, weights: Any) -> int:
         """Hooks load one module's own weights at a time."""

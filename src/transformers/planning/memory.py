@@ -1,11 +1,13 @@
 """Devices and sizes, as people write them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..placement.expert_cache.attachment import caches_in
 from ..placement.places import Place, canonical, parse_device
 from ..placement.relocation import weights_of
+from ..placement.sizes import parse_size
 from ..placement.targets import free_memory
 
 
@@ -21,28 +23,12 @@ def gpus_in(budgets: Mapping[Place, int]) -> list[Place]:
     return [device for device, size in budgets.items() if device not in ("cpu", "disk") and size > 0]
 
 
-def parse_size(size: Any) -> int:
-    """GB is 10^9 bytes and GiB is 2^30, in any case. A bare G is GB."""
-    if isinstance(size, (int, float)) and not isinstance(size, bool) and 0 <= size < float("inf"):
-        return int(size)
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(size).strip().lower())
-    if not match:
-        raise ValueError(f"{size!r} is not a size. Write it like 24GiB or 500MB.")
-    number, prefix, is_binary, has_b = match.groups()
-    if not (prefix or has_b) and 0 < float(number) < 2**20:
-        raise ValueError(f"{size!r} has no unit. Did you mean {number}GiB?")
-    return int(float(number) * (1024 if is_binary else 1000) ** (" kmgt".index(prefix or " ")))
-
-
-def format_size(size: float) -> str:
-    power = next((power for power in (4, 3, 2, 1) if abs(size) >= 1024**power), 0)
-    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
-
-
-def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Iterable[Any] = ()) -> dict[Place, int]:
+def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[Any] = ()) -> dict[Place, int]:
     """`max_memory` may also be text such as "0=24GiB,cpu=64GiB". Without it, `loaded` models count as free memory."""
     if max_memory is None:
         free = free_memory([weight for model in loaded for weight in weights_of(model)])
+        for cache in (cache for model in loaded for cache in caches_in(model).values()):
+            free[cache.turns.gpu.index] += cache.held_bytes
         # Upstream has taken the margin from the CPU's.
         return {canonical(device): int(size * (1 - MARGIN * (device != "cpu"))) for device, size in free.items()}
     if not isinstance(max_memory, (str, Mapping)):

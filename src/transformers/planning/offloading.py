@@ -4,14 +4,13 @@ import re
 
 from torch import Tensor, nn
 
-from ..placement.blocks import entry_for, routed_experts_in
+from ..placement.blocks import entry_for, routed_experts_in, top_k_of
 from .empty_model import EmptyModel
 from .matrices import PackedSize
 
 
 # The encoder's keys and values are computed once, and then cached.
 CROSS_ATTENTION = re.compile(r"(encoder_attn|EncDecAttention|cross_attn)\.[kv](_proj)?\.")
-TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts", "top_k")
 EXPERT_COUNT = ("num_experts", "num_routed_experts", "total_experts", "moe_num_experts")
 
 
@@ -80,15 +79,12 @@ class Offloading:
 
     def _routed_share(self, entry: str, owner: str, weight: Tensor) -> float:
         """The share of a weight of the experts `entry` that one token reads. `owner` is its module."""
-        experts, config = self.experts[entry], self._empty.model.config.get_text_config(decoder=True)
+        experts = self.experts[entry]
         if isinstance(experts, (nn.ModuleDict, nn.ModuleList)):
             count = sum(next(each.parameters(), None) is not None for each in experts.children())
         else:
             count = _experts_stacked_in(weight, self._modules[owner])
-        holders = [config, self._modules[entry.rpartition(".")[0]]]
-        values = (getattr(holder, name, None) for name in TOP_K for holder in holders)
-        # NLLB-MoE's router always takes two.
-        return min(next((value for value in values if isinstance(value, int)), 2) / count, 1)
+        return min(top_k_of(self._empty.model, entry) / count, 1)
 
 
 def _experts_stacked_in(weight: Tensor, owner: nn.Module) -> int:

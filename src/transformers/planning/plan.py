@@ -19,6 +19,7 @@ class PlacementPlan:
         device_map: For the target's `from_pretrained` or `set_device_map`, which also take the plan itself.
         assistant_device_map: For the draft's, or None without a draft.
         prefill_chunk_size: The tokens of a prompt in one pass, or None for all. `device_map` carries it to the model.
+        expert_cache: The bytes of the main GPU for a cache of experts, or None. `device_map` carries it too.
     """
 
     def __init__(
@@ -31,13 +32,17 @@ class PlacementPlan:
         workload: Workload,
         suggested_chunk: int | None = None,
         notes: Sequence[str] = (),
+        expert_cache: int = 0,
     ) -> None:
         written = DeviceMap.of(device_map.written)
         self.device_map = PlannedMap(written.entries)
         self.assistant_device_map = assistant_device_map
         self.prefill_chunk_size = workload.prefill_chunk_size
         layout = Layout(target, device_map)
-        usage, fetched = layout.usage(workload), layout.fetched(workload)
+        usage, fetched = layout.usage(workload), layout.fetched(workload, expert_cache)
+        self.expert_cache = self.device_map.expert_cache = expert_cache or None
+        if expert_cache:
+            usage[layout.main].expert_cache = expert_cache
         uses_ram = layout.main != "cpu" and "cpu" in layout.places.values()
         self.device_map.prefill_chunk_size = workload.prefill_chunk_size
         self.device_map.last_device = layout.computes_on(next(iter(target.parts[-1].weights)))
@@ -50,7 +55,8 @@ class PlacementPlan:
         devices = []
         for device in in_order({*budgets, *usage, *draft_usage}):
             own, drafts, budget = usage.get(device, Usage()), draft_usage.get(device, Usage()), budgets.get(device, 0)
-            sizes = {name: getattr(own, name) + getattr(drafts, name) for name in ("weights", "cache", "working")}
+            kinds = ("weights", "expert_cache", "cache", "working")
+            sizes = {name: getattr(own, name) + getattr(drafts, name) for name in kinds}
             free = budget - own.total - drafts.total
             row = {"device": device, "budget": budget, **sizes, "free": free}
             devices.append(row | {"modules": own.parts, "assistant": device in draft_usage})
@@ -65,7 +71,9 @@ class PlacementPlan:
             "prefill_chunk_size": workload.prefill_chunk_size,
             "use_cuda_graph": workload.is_replayed,
             "suggested_prefill_chunk_size": suggested_chunk,
-            "offload_pinned": False,  # no plan depends on it
+            "offload_pinned": False,  # no plan depends on it, and a cache of experts turns it on by itself
+            "expert_cache": self.expert_cache,
+            "expert_cache_hit_rate": round(layout.hit_rate(workload, expert_cache), 3) if expert_cache else None,
             "offloaded_bytes_per_token": sum(fetched.values()),
             "disk_bytes_per_token": fetched["disk"],
             "can_pin": uses_ram and isinstance(layout.main, int) and usage["cpu"].total <= budgets.get("cpu", 0),

@@ -6,9 +6,11 @@ from typing import Any
 from torch import nn
 
 from ..generation.configuration_utils import GenerationConfig
+from ..placement.expert_cache.sizing import cache_size
 from ..placement.parsed_map import DeviceMap
 from ..placement.planned_maps import PlannedMap
 from ..utils import requires_backends
+from . import caching
 from .arranging import Arrangement, Arranger, Budgets, first_that_fits
 from .chunking import with_smaller_chunks
 from .empty_model import parse_dtype
@@ -33,6 +35,7 @@ def plan_placement(
     device_map: Mapping[str, Any] | None = None,
     prefill_chunk_size: int | None = None,
     use_cuda_graph: bool = False,
+    expert_cache: int | str | None = None,
 ) -> PlacementPlan:
     """
     Plans where a model and its draft go, with room to generate. Only configs are read.
@@ -62,6 +65,9 @@ def plan_placement(
             fit. A model that is loaded with the plan gets this setting in its `generation_config`.
         use_cuda_graph (`bool`, *optional*, defaults to `False`):
             What you will pass to `generate()`, so that there is room for the static cache and the graphs.
+        expert_cache (`int` or `str`, *optional*):
+            The size of the cache of experts, or 0 for none. By default, a mixture that does not fit on the GPUs gets
+            what is spare, if the RAM can hold its experts.
 
     Returns:
         A plan with `device_map` and `assistant_device_map` for `from_pretrained`. Print it to see the reasons.
@@ -69,6 +75,9 @@ def plan_placement(
     requires_backends(plan_placement, ["accelerate"])
     if prefill_chunk_size is None and isinstance(device_map, PlannedMap):
         prefill_chunk_size = device_map.prefill_chunk_size
+    if expert_cache is None and isinstance(device_map, PlannedMap):
+        expert_cache = device_map.expert_cache
+    size = cache_size(expert_cache)
     counts = {"batch_size": batch_size, "max_length": max_length, "num_beams": num_beams}
     for name, value in (
         counts | {"prefill_chunk_size": 1 if prefill_chunk_size is None else prefill_chunk_size}
@@ -87,17 +96,24 @@ def plan_placement(
     workload = Workload(batch_size, max_length, num_beams, drafted + 1, prefill_chunk_size, on_gpu, is_replayed)
 
     if device_map is not None:
-        return _explain(target, draft, budgets, workload, device_map)
+        return _explain(target, draft, budgets, workload, device_map, size)
     arranger = Arranger(target, draft)
     best = arranger.best(budgets, workload)
     if best is None:
         raise ValueError(shortfall(arranger, budgets, workload))
+    if expert_cache is None:
+        best, size = caching.in_place_of_whole_layers(best, arranger, budgets)
+    elif size := caching.usable_size(size, target, DeviceMap.of(best.device_map)):
+        best = caching.with_cache_of(size, best, arranger, budgets, workload)
+        size = caching.usable_size(size, target, DeviceMap.of(best.device_map))
     places = set(best.device_map.values())
     target_map = {"": places.pop()} if len(places) == 1 else best.device_map
     draft_map = None if best.draft_device is None else {"": best.draft_device}
     chunk = _chunk_that_avoids_offloading(best, arranger, budgets, workload)
     notes = list(notes_on(best, arranger, budgets, workload))
-    return PlacementPlan(target, DeviceMap.of(target_map), draft, draft_map, budgets, best.workload, chunk, notes)
+    return PlacementPlan(
+        target, DeviceMap.of(target_map), draft, draft_map, budgets, best.workload, chunk, notes, size
+    )
 
 
 def _chunk_that_avoids_offloading(
@@ -115,15 +131,21 @@ def _chunk_that_avoids_offloading(
 
 
 def _explain(
-    target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload, device_map: Any
+    target: Footprint,
+    draft: Footprint | None,
+    budgets: Budgets,
+    workload: Workload,
+    device_map: Any,
+    expert_cache: int,
 ) -> PlacementPlan:
     if not isinstance(device_map, Mapping) or not device_map:
         raise ValueError('A device map must give a device for each module, like {"model": 0, "lm_head": 1}.')
     parsed = DeviceMap.parse(target.model, device_map)
-    plan = PlacementPlan(target, parsed, None, None, budgets, workload)
+    expert_cache = caching.usable_size(expert_cache, target, parsed)
+    plan = PlacementPlan(target, parsed, None, None, budgets, workload, expert_cache=expert_cache)
     if draft is None:
         return plan
     # The draft goes where the map leaves the most room, on a GPU if it fits on one.
     need, free = Packer(draft, workload.for_draft).whole, plan.free()
     host = max(budgets.keys() - {"disk"}, key=lambda device: (free[device] >= need and device != "cpu", free[device]))
-    return PlacementPlan(target, parsed, draft, {"": host}, budgets, workload)
+    return PlacementPlan(target, parsed, draft, {"": host}, budgets, workload, expert_cache=expert_cache)

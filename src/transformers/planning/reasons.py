@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..placement.places import Place
+from ..placement.sizes import format_size
 from .arranging import Arrangement, Arranger, Budgets, Way
 from .chunking import with_smaller_chunks
-from .memory import format_size, gpus_in, label
+from .memory import gpus_in, label
 from .workload import Workload
 
 

@@ -5,11 +5,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from .memory import format_size, label
+from ..placement.sizes import format_size
+from .memory import label
 
 
 BAR_WIDTH, TEXT_WIDTH, INDENT = 40, 100, " " * 7
-MARKS = {"weights": "#", "cache": "=", "working": "-"}
+MARKS = {"weights": "#", "expert_cache": "*", "cache": "=", "working": "-"}
 # In bytes a second: PCIe 4 x16 and an NVMe drive. A copy from pageable memory reaches a ninth of the bus's speed.
 BUS, DISK, PAGEABLE_SHARE = 25e9, 3e9, 1 / 9
 
@@ -52,11 +53,17 @@ def _cost(plan: dict[str, Any]) -> Iterator[str]:
         "",
         f"Each decoded token fetches {format_size(total - disk)} from RAM and {format_size(disk)} from disk.",
     )
+    if plan["expert_cache"]:
+        yield f"That assumes a hit rate of {plan['expert_cache_hit_rate']:.0%} in the cache of experts."
     if not any(isinstance(row["device"], int) and row["weights"] for row in plan["devices"]):
         yield f"At {DISK / 1e9:.0f} GB/s from disk, that allows at most {DISK / total:,.1f} tokens/s."
         return
     pageable, from_disk = BUS * PAGEABLE_SHARE, disk / min(DISK, BUS * PAGEABLE_SHARE)
     yield f"On a bus of {BUS / 1e9:.0f} GB/s (PCIe 4 x16), that allows at most:"
+    if plan["expert_cache"]:
+        speed = 1 / ((total - disk) / BUS + from_disk)
+        yield f"  {speed:,.1f} tokens/s with expert_cache={plan['expert_cache']}, which the plan's map carries"
+        return
     yield f"  {1 / ((total - disk) / pageable + from_disk):,.1f} tokens/s through hooks"
     yield f"  {1 / ((total - disk) / BUS + from_disk):,.1f} tokens/s with offload_pinned=True"
     if plan["can_pin"] and total > disk:
@@ -71,7 +78,8 @@ def _device(row: dict[str, Any], assistant: str | None) -> Iterator[str]:
         bar = bar.ljust(round(BAR_WIDTH * filled / max(row["budget"], used, 1)), mark)
     yield f"{label(row['device']):<6} [{bar:.<{BAR_WIDTH}}] {format_size(used)} of {format_size(row['budget'])}"
     if used:
-        sizes = [f"{mark} {name} {format_size(row[name])}" for name, mark in MARKS.items()]
+        shown = {name: mark for name, mark in MARKS.items() if row[name] or name != "expert_cache"}
+        sizes = [f"{mark} {name.replace('_', ' ')} {format_size(row[name])}" for name, mark in shown.items()]
         yield INDENT + "   ".join([*sizes, f". free {format_size(max(row['free'], 0))}"])
         held = [_ranges(row["modules"]), f"the draft, {assistant}" * row["assistant"]]
         yield textwrap.fill(

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 from ..placement.blocks import entry_for, tied_groups
+from ..placement.expert_cache.layers import ExpertLayer, offloaded_layers
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place
 from .footprint import Footprint, Part
@@ -16,11 +18,12 @@ class Usage:
     weights: int = 0
     cache: int = 0
     working: int = 0
+    expert_cache: int = 0
     parts: list[str] = field(default_factory=list)
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.working
+        return self.weights + self.expert_cache + self.cache + self.working
 
 
 class Layout:
@@ -36,6 +39,25 @@ class Layout:
         """A buffer that the map leaves out is on the main device."""
         home = self.device_map.home_of(names)
         return self.main if home is None else home
+
+    @cached_property
+    def cached_layers(self) -> list[ExpertLayer]:
+        """Those that a cache of experts would serve."""
+        return offloaded_layers(self.footprint.expert_layers, self.device_map)
+
+    def hit_rate(self, workload: Workload, expert_cache: int) -> float:
+        """
+        The share of a step's experts that is taken to be in the cache.
+
+        It is fitted to Granite's 1B mixture, whose routing repeats itself least of those that were traced. A step with
+        more experts than there are slots evicts none, and so hits only the share that is held.
+        """
+        layers = self.cached_layers
+        if not expert_cache or not layers:
+            return 0.0
+        held = min(expert_cache / sum(layer.experts * layer.expert_size for layer in layers), 1)
+        needed = 1 - (1 - layers[0].top_k / layers[0].experts) ** workload.rows
+        return held if needed > held else 1 - (1 - held) ** 2
 
     def computes_on(self, weight: str) -> Place:
         return self.device_map.computes_on(self.places[weight])
@@ -92,12 +114,16 @@ class Layout:
             labels[place, experts or part.name] = None
         return list(labels)
 
-    def fetched(self, workload: Workload) -> dict[Place, int]:
+    def fetched(self, workload: Workload, expert_cache: int = 0) -> dict[Place, int]:
         """The bytes per decoded token that come from "cpu" and from "disk"."""
         fetched: dict[Place, float] = {"cpu": 0, "disk": 0}
+        hit_rate = self.hit_rate(workload, expert_cache)
+        cached = {layer.path: layer for layer in self.cached_layers} if expert_cache else {}
         for name, place in self.places.items():
             if place != self.computes_on(name):
                 size = self.footprint.offloading.fetched(name, workload.rows)
+                if entry_for(name, cached) is not None:
+                    size *= 1 - hit_rate
                 stores = self._stores(name)
                 total = sum(stores.values())
                 for store, stored in stores.items():

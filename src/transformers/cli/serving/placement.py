@@ -34,6 +34,7 @@ class Placement:
         flags.refuse_conflicts(loader.device, state._continuous_batching)
         self.flags, self.loader, self.state, self.is_forced = flags, loader, state, force_model is not None
         self.budgets = flags.budgets()
+        self.expert_cache = flags.cache_size()
         self.device_map, self.draft_map = flags.maps(loader.device)
         self.draft_flag = f"--assistant-model {flags.assistant_model}"
         self.map_flag = f"--device-map {flags.device_map}"
@@ -66,6 +67,8 @@ class Placement:
                 budgets = budgets | {host: max(budgets[host] - draft.get_memory_footprint(), 0)}
         if budgets:
             options["max_memory"] = budgets
+        if self.expert_cache is not None:
+            options["expert_cache"] = self.expert_cache
         with blaming(self.map_flag, ValueError if self.flags.device_map else ()):
             model = self.loader._load_model(model_id, device_map=device_map, **progress, **options)
 
@@ -112,8 +115,11 @@ class Placement:
                 draft, budgets = None, {device: free[device] for device in budgets}
                 if min(budgets.values()) < 0:
                     raise ValueError(f"{draft_id} does not fit where --assistant-device puts it.")
-            quantization = self.loader.get_quantization_config()
-            plan = plan_placement(target, draft, budgets, quantization_config=quantization, **settings)
+            settings |= {
+                "quantization_config": self.loader.get_quantization_config(),
+                "expert_cache": self.expert_cache,
+            }
+            plan = plan_placement(target, draft, budgets, **settings)
         except ValueError as error:
             raise OptionError(f"--max-memory: {error}".replace("max_length=", "--max-model-len ")) from error
         return plan.device_map, self.draft_map or plan.assistant_device_map, None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ...placement.expert_cache.attachment import caches_in
 from ...placement.hooks import compute_devices, has_offloaded_weights
 from ...placement.operands import AlignOperands
 from .model_runner import ModelRunner
@@ -20,6 +21,8 @@ def without_impossible_graphs(model: nn.Module, config: Any) -> Any:
         reason = f"a graph cannot span {' and '.join(sorted(map(str, devices)))}"
     elif has_offloaded_weights(model):
         reason = "a graph cannot hold the loading of offloaded weights (`offload_pinned=True` needs none)"
+    elif caches_in(model):
+        reason = "its graphs would do without the cache of experts"
     else:
         return config
     asks_by_padding = config.q_padding_interval_size or config.kv_padding_interval_size

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...placement.hooks import EXPERT_CACHE
+from ...placement.offload.watching import unnoticed
+
 
 # What every module has for torch's bookkeeping, and what no `forward` reads.
 IGNORED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
-IGNORED |= {"generation_config", "_cached_continuous_batching_manager"}
+IGNORED |= {"generation_config", "_cached_continuous_batching_manager", EXPERT_CACHE}
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Objects are opened down to this depth, such as a chain of hooks and then each hook.
 MAX_DEPTH = 2
@@ -50,7 +53,8 @@ def address_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return tuple(address_of(part) for part in parts if isinstance(part, torch.Tensor))
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    with unnoticed():
+        return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Freezer:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn.modules import module as torch_module
 
+from ...placement.expert_cache.attachment import why_the_host_waits
 from ...placement.hooks import compute_devices
 from ...utils import logging
 
@@ -27,6 +28,8 @@ def obstacle(model: Any) -> str | None:
         return "it is spread over ranks"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a replay would skip the global forward hooks"
+    if reason := why_the_host_waits(model):
+        return f"the host manages its cache of experts, as {reason}"
     for name, module in model.named_modules():
         if reason := _module_obstacle(module, f"`{name}`" if name else "the model"):
             return reason

@@ -1,5 +1,5 @@
 """
-Replay for one model in one call. `step` is the whole algorithm.
+Replay for one model in one call. `_step` is the whole algorithm.
 
 No graph gives a step's result before it has equalled a real step of the same call.
 """
@@ -15,6 +15,7 @@ import torch
 from ...placement.hooks import compute_devices
 from . import one_copy
 from .buffers import Layout, Step
+from .expert_caches import ExpertCaches
 from .failure import Failure, room_per_token
 from .fingerprint import Fingerprint, fingerprint
 from .mirror import Loan, halves, has_keys
@@ -34,6 +35,7 @@ class Replay:
         self.is_on, self._is_torn = True, False
         self._gpus = sorted(compute_devices(model), key=lambda gpu: (gpu != model.device, gpu.index))
         self._parameters = inspect.signature(model.forward).parameters
+        self._expert_caches = ExpertCaches(model)
         self._loan: Loan | None = None
         self._release: Any = None
         self._layers: list[Any] = []  # of the call's cache, which may be views of the mirror
@@ -50,6 +52,12 @@ class Replay:
 
     def step(self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]) -> Any:
         """Feeds the last `count` of `length` tokens. `plain` would do so without replay."""
+        with self._expert_caches.step():
+            return self._step(cache, count, length, describe, plain)
+
+    def _step(
+        self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]
+    ) -> Any:
         try:
             loan = self._borrow(cache, count, self._max_length - length)
             layout, recording = self._load(describe(), loan, count)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...placement.offload.watching import unnoticed
 from .failure import Failure
 from .mirror import Loan, Mirror, has_keys
 from .recording import Recording
@@ -63,7 +64,8 @@ class Shelf:
             if (shelf := this()) is not None and not shelf.in_use.locked():
                 shelf.clear()
 
-        self._watch = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        with unnoticed():
+            self._watch = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
 
     def fits(self, loan: Loan, end: int, capacity: int, cross_length: int) -> bool:
         """

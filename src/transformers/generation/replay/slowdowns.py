@@ -8,6 +8,7 @@ from torch import nn
 
 from ...integrations import moe
 from ...packed_experts.module import PackedExperts
+from ...placement.expert_cache.base import cache_of
 from ...placement.offload.pinned import is_pinned
 from ...utils.import_utils import get_device_type
 from .mirror import Loan, has_keys
@@ -28,7 +29,10 @@ MAX_TOKENS_UNPACKED_APART = 16
 def slowdown(model: Any, loan: Loan, count: int, capacity: int) -> str | None:
     """Why not to replay steps of `count` tokens with a static cache of `capacity`, or None."""
     if loan.rows * count > 1 and any(map(_fetches_experts_by_token, model.modules())):
-        return "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once"
+        return (
+            "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once. "
+            "With an `expert_cache` a graph does so too"
+        )
     has_packed_experts = any(isinstance(module, PackedExperts) for module in model.modules())
     if has_packed_experts and loan.rows * count > MAX_TOKENS_UNPACKED_APART:
         return "a graph would unpack a quantized expert for each token, where a plain step unpacks it once"
@@ -39,6 +43,8 @@ def slowdown(model: Any, loan: Loan, count: int, capacity: int) -> str | None:
 
 def _fetches_experts_by_token(module: Any) -> bool:
     """Whether these are pinned experts that are read for each token in a graph alone, as by `batched_mm`."""
+    if cache_of(module) is not None:
+        return False
     if isinstance(module, PackedExperts):
         return any(map(is_pinned, module.parameters(recurse=False)))
     if not hasattr(module, "is_concatenated") or module.config._experts_implementation != "auto":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import format_of
-from ..hooks import device_hook, hook_device, is_model, offloads
+from ..hooks import EXPERT_CACHE, device_hook, hook_device, is_model, offloads
 from ..module_views import rebound
 from ..scopes import Aligned, innermost
 from .fetching import FetchOperands
@@ -39,6 +39,9 @@ def _wrap(module: nn.Module) -> None:
 class _Fetching(Aligned):
     def _call(self, net: FetchOperands, args: tuple, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]
         if not offloads(self.module):  # someone kept a reference
+            return self.__wrapped__(*args, **kwargs)
+        cache = vars(self.module).get(EXPERT_CACHE)
+        if cache is not None and cache.serves(self.module, args, kwargs):  # the forward asks it for the weights
             return self.__wrapped__(*args, **kwargs)
         hook = device_hook(self.module)
         gpu = hook_device(hook)

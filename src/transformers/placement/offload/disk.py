@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..formats.wrappers import largest_inner_tensor, rebuilt
 from .copies import is_plain
 from .folders import OwnFolder, writing_to
+from .watching import unnoticed
 
 
 # Where each mapping's successor is written, as after a cast. A folder lasts as long as it is in here.
@@ -31,7 +32,8 @@ def folder_of(tensor: Tensor) -> OwnFolder | None:
     if not _folders or not tensor.is_cpu:
         return None
     values = largest_inner_tensor(tensor)
-    return _folders.get(values.untyped_storage()) if is_plain(values) else None
+    with unnoticed():
+        return _folders.get(values.untyped_storage()) if is_plain(values) else None
 
 
 def is_on_disk(tensor: Tensor) -> bool:

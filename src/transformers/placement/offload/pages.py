@@ -44,21 +44,38 @@ class Pages:
 def mapped_copy(tensor: Tensor, gpu: torch.device) -> Tensor:
     pages = Pages(tensor.nbytes, gpu)
     pages.host.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return _bytes_on(gpu, pages).view(tensor.dtype).view(tensor.shape)
+
+
+def separate_view(tensor: Tensor) -> Tensor:
+    """As `detach()`. In such pages it has a storage of its own, so what holds it is not counted as a view."""
+    if (pages := _pages_of(tensor)) is None:
+        return tensor.detach()
+    values = _bytes_on(tensor.device, pages).view(tensor.dtype)
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _bytes_on(gpu: torch.device, pages: Pages) -> Tensor:
     with torch.cuda.device(gpu):
         mapped = torch.as_tensor(pages, device=gpu)
     if mapped.data_ptr() != pages.gpu_address:  # torch has made a copy
         raise RuntimeError(f"{gpu} cannot map pages of RAM")
-    return mapped.view(tensor.dtype).view(tensor.shape)
+    return mapped
 
 
 def host_view(tensor: Tensor) -> Tensor | None:
     """The same memory as a CPU tensor, if `tensor` lies in such pages."""
+    if (pages := _pages_of(tensor)) is None:
+        return None
+    return pages.host.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _pages_of(tensor: Tensor) -> Pages | None:
     is_plain = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
     if not _by_gpu_address or not is_plain or not tensor.is_cuda:
         return None
-    if (pages := _by_gpu_address.get(tensor.untyped_storage().data_ptr())) is None:
-        return None
-    return pages.host.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    with torch._C.DisableTorchFunctionSubclass():  # this is no use of a watched weight
+        return _by_gpu_address.get(tensor.untyped_storage().data_ptr())
 
 
 def on_host(value: Any) -> Any:

@@ -12,6 +12,7 @@ from .. import optimizer_state
 from ..formats.wrappers import is_wrapper, largest_inner_tensor, rebuilt
 from .copies import dtype_in_products, note_origin, saving_origins
 from .pages import host_view, mapped_copy, on_host
+from .watching import WatchedWeight, stop_watching
 
 
 __all__ = ["PinnedWeight", "is_pinned", "on_host", "pin", "pinned_wrapper", "staying_pinned"]
@@ -24,12 +25,8 @@ PRODUCTS = {"linear": (0, 1), "addmm": (1, 2), "matmul": (0, 1), "__matmul__": (
 STATE_FACTORIES = frozenset(["zeros_like", "full_like"])
 
 
-class PinnedWeight(nn.Parameter):
+class PinnedWeight(WatchedWeight):
     """A copy of it would land on the GPU. That is wanted for a long pass, and not for a cast or a `deepcopy`."""
-
-    def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
-        """For code that rebuilds a parameter by its type."""
-        return nn.Parameter(data, requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = nn.Parameter(mapped_copy(on_host(self), self.device), self.requires_grad)
@@ -38,20 +35,19 @@ class PinnedWeight(nn.Parameter):
         return twin
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def _call(cls, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in PRODUCTS and _is_long_pass(name, args):
-                return _with_a_copy(func, args, kwargs, position=PRODUCTS[name][1])
-            result = func(*args, **kwargs)
-            if name in STATE_FACTORIES and result.is_cuda and not torch.cuda.is_current_stream_capturing():
-                return mapped_copy(result, result.device).requires_grad_(result.requires_grad)
-            if name == "__set__" and isinstance(args[0], cls) and not is_pinned(args[0]):  # as in a cast or a move
-                args[0].__class__ = nn.Parameter
-                if args[0].is_cuda:
-                    pin(args[0], args[0].device)
-            return result
+        if name in PRODUCTS and _is_long_pass(name, args):
+            return _with_a_copy(func, args, kwargs, position=PRODUCTS[name][1])
+        result = func(*args, **kwargs)
+        if name in STATE_FACTORIES and result.is_cuda and not torch.cuda.is_current_stream_capturing():
+            return mapped_copy(result, result.device).requires_grad_(result.requires_grad)
+        if name == "__set__" and isinstance(args[0], cls) and not is_pinned(args[0]):  # as in a cast or a move
+            stop_watching(args[0])
+            args[0].__class__ = nn.Parameter
+            if args[0].is_cuda:
+                pin(args[0], args[0].device)
+        return result
 
 
 def is_pinned(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import format_of
+from ..hooks import EXPERT_CACHE
 from .copies import fetch, fetch_slices, is_plain
 from .fetching import FetchOperands
 
@@ -22,6 +23,7 @@ def view_of_experts(module: nn.Module, experts: list[int], gpu: torch.device) ->
     """For a module whose tensors all have a row for each expert."""
     view: Any = object.__new__(type(module))
     vars(view).update(vars(module), num_experts=len(experts))
+    vars(view).pop(EXPERT_CACHE, None)
     for table in ("_parameters", "_buffers"):
         tensors = vars(module)[table].items()
         vars(view)[table] = {

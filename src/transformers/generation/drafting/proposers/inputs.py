@@ -1,5 +1,6 @@
 """Turns the inputs of a call into inputs for its draft, on the draft's device and in its dtype."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -103,3 +104,12 @@ def _tensors_for(draft: Any, kwargs: dict[str, Any], names: set[str]) -> dict[st
 
 def _for(draft: Any, value: torch.Tensor) -> torch.Tensor:
     return value.to(draft.device, draft.dtype if value.is_floating_point() else None)
+
+
+def translator_for(translator: Any, draft: Any, target_vocab_size: int) -> Any:
+    """A copy for one pair of models, as upstream caches a translator for every pair that has these tokenizers."""
+    own = copy.copy(translator)
+    own._assistant_model_device = draft.device
+    own._assistant_to_target_input_ids = translator._assistant_to_target_input_ids.to(draft.device)
+    own.target_vocab_size = target_vocab_size
+    return own

@@ -1,0 +1,36 @@
+"""A graph reads and fills the slots of a cache of experts with no Python. So each step does that Python's part."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from ...placement.expert_cache.attachment import caches_in
+from ...placement.expert_cache.stacked import StackedCache
+from ...placement.offload import watching
+
+
+class ExpertCaches:
+    """Those of one model, in one call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._caches = {module: cache for module, cache in caches_in(model).items() if isinstance(cache, StackedCache)}
+        self._turns = list(dict.fromkeys(cache.turns for cache in self._caches.values()))
+        self._prepared_at: object = None
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """No other thread uses the slots in here, and none of them is stale."""
+        with ExitStack() as stack:
+            for turns in self._turns:
+                stack.enter_context(turns.take_for_replayed_step())
+            try:
+                if (moment := watching.moment()) != self._prepared_at:
+                    for module, cache in self._caches.items():
+                        cache.prepare(module)
+                    self._prepared_at = moment
+                yield
+            except BaseException:
+                for cache in self._caches.values():
+                    cache.distrust()
+                raise

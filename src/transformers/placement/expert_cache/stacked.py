@@ -1,0 +1,75 @@
+"""The cache of a layer whose experts are rows of a few tensors. The layer runs on a view that has only some rows."""
+
+from abc import abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from .base import Forward, LayerCache, view_with
+from .slots import Rows, Slots
+from .turns import Turns
+
+
+class StackedCache(LayerCache):
+    def __init__(self, turns: Turns, size: int, experts: int) -> None:
+        super().__init__(turns)
+        self.size = size
+        self.experts = experts
+        self._slots: Slots | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_slots": None}
+
+    @staticmethod
+    def weights_of(module: nn.Module) -> dict[str, Tensor]:
+        """The tensors that have the experts' rows."""
+        return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self._slots is None else sum(rows.nbytes for rows in self._slots.rows.values())
+
+    def release(self) -> None:
+        self._slots = None
+
+    def prepare(self, module: nn.Module) -> None:
+        weights = self.weights_of(module)
+        if self._slots is None or not self._slots.suit(weights):
+            self.release()
+            self._slots = Slots(weights, self.experts, self.size, self.turns.gpu)
+        self._slots.forget_if_changed(weights)
+
+    def distrust(self) -> None:
+        if self._slots is not None:
+            self._slots.distrust()
+
+    def why_the_host_waits(self, module: nn.Module) -> str | None:
+        with self.turns.take():
+            self.prepare(module)
+            assert self._slots is not None
+            return self._slots.why_the_host_waits
+
+    def _run(self, forward: Forward, module: nn.Module, args: tuple) -> Any:
+        assert self._slots is not None
+        try:
+            return self._run_on(self._slots, forward, module, *args)
+        except BaseException:
+            self.distrust()
+            raise
+
+    @abstractmethod
+    def _run_on(self, slots: Slots, forward: Forward, module: nn.Module, /, *args: Any) -> Any: ...
+
+
+def view_of_rows(module: Any, rows: Rows, experts: Tensor) -> Any:
+    """A module whose experts are `rows`. `experts` has the number of each in the original."""
+    view = view_with(module, {name: tensor.flatten(0, 1) for name, tensor in rows.items()})
+    vars(view)["num_experts"] = len(experts)
+    if getattr(module, "has_post_expert_norm", False):  # which may have a weight for each expert
+
+        def apply_norm(states: Tensor, ids: Tensor) -> Tensor:
+            originals = experts.to(ids.device).clamp(0, module.num_experts - 1)
+            return module._apply_post_expert_norm(states, originals[ids])
+
+        vars(view)["_apply_post_expert_norm"] = apply_norm
+    return view

@@ -1,0 +1,209 @@
+"""Whatever changes the weights, no stale slot is read. The same steps on one GPU give the right values."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+
+from transformers import LogitsProcessorList
+from transformers.placement.expert_cache import slots
+from transformers.placement.expert_cache.attachment import caches_in
+
+from ..matrices import matrix
+from ..placement_utils import reloaded, tiny_model
+from .utils import (
+    IDS,
+    IN_RAM,
+    LAYERS,
+    OPTIONS,
+    ROUTES,
+    assert_same_logits,
+    cached,
+    counts_traffic,
+    expert_size,
+    experts_in,
+    fetched,
+    logged_warnings,
+    logits,
+    mixture,
+    needs_gpus,
+)
+
+
+pytestmark = needs_gpus
+
+
+def weight_of(model):
+    return experts_in(model)[-1].down_proj
+
+
+def train(model, **options):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, eps=1e-3, **options)
+    model(IDS.to(0), labels=IDS.to(0)).loss.backward()
+    logits(model, IDS[:, :1])  # the slots fill between the two
+    optimizer.step()
+
+
+def merge_an_adapter(model):
+    from peft import LoraConfig, get_peft_model
+
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    adapted = get_peft_model(model, LoraConfig(**targets))
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 4)
+    unmerged = logits(adapted, IDS[:, :1])
+    adapted.merge_and_unload()
+    torch.testing.assert_close(logits(model, IDS[:, :1]), unmerged, rtol=1e-3, atol=1e-3)
+
+
+def assign_data(model):
+    weight_of(model).data = -weight_of(model).data
+
+
+CHANGES = {
+    "in place": lambda model: weight_of(model).mul_(-1),
+    "through .data": lambda model: weight_of(model).data.mul_(-1),
+    "through a view": lambda model: weight_of(model)[:, 1::2].zero_(),
+    "out=": lambda model: torch.neg(weight_of(model).clone(), out=weight_of(model)),
+    "foreach": lambda model: torch._foreach_neg_([weight_of(model)]),
+    "nn.init": lambda model: torch.nn.init.constant_(weight_of(model), 0.1),
+    "new .data": assign_data,
+    "new parameter": lambda model: setattr(experts_in(model)[-1], "down_proj", torch.nn.Parameter(-weight_of(model))),
+    "state_dict": lambda model: model.state_dict()["model.layers.1.mlp.experts.down_proj"].neg_(),
+    "load": lambda model: model.load_state_dict(mixture(seed=1).state_dict()),
+    "load and assign": lambda model: model.load_state_dict(mixture(seed=1).to(0).state_dict(), assign=True),
+    "cast": lambda model: model.half().float(),
+    "wider cast": lambda model: model.double().set_experts_implementation("batched_mm"),
+    "training": torch.enable_grad()(train),
+    "fused training": torch.enable_grad()(lambda model: train(model, fused=True)),
+    "merge": merge_an_adapter,
+}
+
+
+@pytest.mark.parametrize("change,route", matrix(CHANGES, ["kernel", "no locked RAM", "disk"]))
+def test_changed_between_calls(change, route):
+    model, reference = cached(mixture(), 6, route), mixture().to(0)
+    model.generate(IDS, **OPTIONS, use_cuda_graph=True)
+    before = logits(model, IDS[:, :1])
+    with torch.no_grad():
+        CHANGES[change](model)
+        CHANGES[change](reference)
+    assert change == "wider cast" or not torch.equal(logits(reference, IDS[:, :1]), before)
+    torch.testing.assert_close(logits(model, IDS[:, :1]), logits(reference, IDS[:, :1]), rtol=1e-3, atol=1e-3)
+    expected = reference.generate(IDS.to(0), **OPTIONS)
+    assert model.generate(IDS, **OPTIONS, use_cuda_graph=True).tolist() == expected.tolist()
+
+
+@counts_traffic
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_view_that_was_taken_earlier(route):
+    model, reference = cached(mixture(), 16, route), mixture().to(0)
+    view = weight_of(model).data
+    for _ in range(2):
+        assert model.generate(IDS, **OPTIONS).tolist() == reference.generate(IDS.to(0), **OPTIONS).tolist()
+        assert_same_logits(model, reference)
+        view.neg_()
+        weight_of(reference).data.neg_()
+    assert fetched(model, lambda: model.generate(IDS, **OPTIONS)) <= 16 * LAYERS
+
+    with logged_warnings() as warnings:
+        logits(model)
+    assert "state_dict()" in warnings[0]
+    view.neg_()
+    weight_of(reference).data.neg_()
+    del view
+    assert_same_logits(model, reference)
+    assert fetched(model, lambda: logits(model, IDS[:, :1])) == 0
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_changed_in_the_middle_of_a_call(use_cuda_graph):
+    def answer(model):
+        def editing(ids, scores):
+            if ids.shape[1] == IDS.shape[1] + 6:
+                weight_of(model).data.mul_(-3)
+            return scores
+
+        options = {"logits_processor": LogitsProcessorList([editing]), "use_cuda_graph": use_cuda_graph}
+        return model.generate(IDS.to(0), **OPTIONS, **options).tolist()
+
+    assert answer(cached(mixture(), 16)) == answer(mixture().to(0)) != mixture().generate(IDS, **OPTIONS).tolist()
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_separate_experts_that_change(place):
+    plain = tiny_model("nllb_moe", decoder_sparse_step=1)
+    device_map = {"": 0, "model.decoder.layers.*.ffn.experts": place}
+    model, reference = reloaded(plain, device_map=device_map, expert_cache="1MB"), plain.to(0)
+    answers = []
+    for _ in range(2):
+        answers.append(reference.generate(IDS.to(0), **OPTIONS).tolist())
+        assert model.generate(IDS, **OPTIONS).tolist() == answers[-1]
+        for each in (model, reference):
+            for expert in experts_in(each)[-1].values():
+                if hasattr(expert, "fc2"):
+                    expert.fc2.weight.data.mul_(-2)
+    assert answers[0] != answers[1]
+    assert copy.deepcopy(model).generate(IDS, **OPTIONS).tolist() == model.generate(IDS, **OPTIONS).tolist()
+    model.to("cpu")
+    assert not any(module._forward_pre_hooks or "forward" in vars(module) for module in model.modules())
+
+
+def test_an_interrupt_before_the_copy():
+    model = cached(mixture())
+    with mock.patch.object(slots, "copy_rows", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        logits(model, IDS[:, :1])
+    assert_same_logits(model, mixture().to(0))
+
+
+@pytest.mark.parametrize("route", ["kernel", "disk"])
+def test_gradients_pass_through_frozen_experts(route):
+    from peft import LoraConfig, get_peft_model
+
+    def gradients(model):
+        torch.manual_seed(0)
+        adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        loss = adapted(IDS[:, :2].to(0), labels=IDS[:, :2].to(0)).loss
+        answer = adapted.generate(IDS.to(0), **OPTIONS, use_cuda_graph=True)  # which refills the slots
+        loss.backward()
+        return answer, [weight.grad for weight in adapted.parameters() if weight.requires_grad]
+
+    torch.testing.assert_close(
+        gradients(cached(mixture(), 4, route)), gradients(mixture().to(0)), rtol=1e-3, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("route", ["kernel", "no locked RAM"])
+def test_saves_and_copies_read_no_slot(route):
+    model, reference = cached(mixture(), 6, route), mixture().to(0)
+    logits(model)
+    for cache in caches_in(model).values():
+        for rows in cache._slots.rows.values():
+            rows.fill_(torch.nan)
+    twin = copy.deepcopy(model)
+    assert len(caches_in(twin)) == LAYERS
+    assert_same_logits(twin, reference)
+    assert_same_logits(reloaded(model, device_map=0), reference)
+    state = pickle.loads(pickle.dumps(dict(model.named_parameters())))
+    torch.testing.assert_close(state, dict(reference.named_parameters()), check_device=False)
+
+
+@pytest.mark.parametrize("route", ["kernel", "no locked RAM"])
+def test_moves(route):
+    model, reference = cached(mixture(), 6, route), mixture().to(0)
+    size = 4 * LAYERS * expert_size(model)
+    logits(model)
+    with pytest.raises(ValueError, match="too small"):
+        model.set_device_map(IN_RAM, expert_cache=100)
+    assert len(caches_in(model)) == LAYERS
+    assert_same_logits(model, reference)
+
+    model.set_device_map(IN_RAM | {"": 1}, expert_cache=size)
+    assert {cache.turns.gpu.index for cache in caches_in(model).values()} == {1}
+    assert_same_logits(model, reference)
+    model.set_device_map(IN_RAM)
+    assert not caches_in(model) and type(weight_of(model)) is torch.nn.Parameter
+    assert_same_logits(model, reference)
