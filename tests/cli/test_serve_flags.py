@@ -198,7 +198,9 @@ class TestPlacement:
                 assert server.ask(max_new_tokens=24, **STEADY) == expected
         assert not seen and model.passes() <= 4
 
-    @parameterized.expand([({},), ({"continuous_batching": True, "cb_num_blocks": 16, "cb_max_batch_tokens": 64},)])
+    @pytest.mark.parametrize(
+        "flags", [{}, {"continuous_batching": True, "cb_num_blocks": 16, "cb_max_batch_tokens": 64}]
+    )
     def test_a_cache_of_experts(self, flags):
         offloaded = json_file({"": 0, "model.layers.*.mlp.experts": "cpu"})
         server = InProcess(target("mixtral"), device_map=offloaded, expert_cache="75kB", **flags)

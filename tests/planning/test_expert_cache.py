@@ -93,8 +93,8 @@ def test_plan_files_carry_it_and_older_ones_load():
 @counts_traffic
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
 def test_a_model_runs_within_its_plan(use_cuda_graph):
-    plain = mixture(num_hidden_layers=8, intermediate_size=512, initializer_range=0.2)
-    budget, expected = 80 * expert_size(plain), plain.generate(IDS, **OPTIONS).tolist()
+    plain = mixture(num_hidden_layers=16, intermediate_size=512, initializer_range=0.2)
+    budget, expected = 190 * expert_size(plain), plain.generate(IDS, **OPTIONS).tolist()
     plan = plan_placement(plain, max_memory={0: budget, "cpu": "1GiB"}, max_length=24, use_cuda_graph=use_cuda_graph)
     with simulated_gpus.free_memory({0: budget}):
         model = reloaded(plain, device_map=plan)
@@ -102,6 +102,6 @@ def test_a_model_runs_within_its_plan(use_cuda_graph):
         assert sum(cache.size for cache in caches_in(model).values()) > plan.expert_cache - expert_size(plain)
 
         again = plan_placement(model, max_length=24, use_cuda_graph=use_cuda_graph).to_dict()
-        assert again["devices"][0]["budget"] > 0.8 * budget  # the slots count as free
+        assert again["devices"][0]["budget"] > 0.85 * plan.expert_cache  # the slots count as free
         assert not caches_in(model.set_device_map(plan, expert_cache=0))
     assert torch.equal(model.generate(IDS, **OPTIONS), torch.tensor(expected))

@@ -1,7 +1,5 @@
 """The cache of experts in a plan: how large it is, and how much of a token's experts it is taken to have."""
 
-from collections.abc import Mapping
-
 from ..placement.blocks import OFFLOADED, entry_for
 from ..placement.expert_cache.sizing import require_one_token, smallest_size
 from ..placement.parsed_map import DeviceMap
@@ -28,9 +26,7 @@ def in_place_of_whole_layers(best: Arrangement, arranger: Arranger, budgets: Bud
     leaving = [path for path in target.offloading.experts if path in holders]
     device_map = best.device_map | {path: "cpu" for path in leaving if before.device_map.place_of(path) == before.main}
     after = Layout(target, DeviceMap.of(device_map))
-    free = {place: budgets.get(place, 0) - usage.total for place, usage in after.usage(workload).items()}
-    if best.draft_device in free:
-        free[best.draft_device] -= arranger.draft_need(workload)
+    free = _room_for_a_cache(best._replace(device_map=device_map), arranger, budgets)
 
     size = min(free[after.main], sum(layer.experts * layer.expert_size for layer in after.cached_layers))
     if free["cpu"] < 0 or size < smallest_size(after.cached_layers):
@@ -45,11 +41,24 @@ def with_cache_of(
 ) -> Arrangement:
     """For a size that the user has chosen. Whole layers get what it leaves."""
     main = DeviceMap.of(best.device_map).main
-    smaller: Mapping[Place, int] = {**budgets, main: max(budgets[main] - size, 0)}
-    arrangement = arranger.best(smaller, workload)
-    if arrangement is None or DeviceMap.of(arrangement.device_map).main != main:
-        raise ValueError(f"`expert_cache` is {format_size(size)}, and leaves too little for the model. Give it less.")
-    return arrangement
+    reserved = size
+    while True:
+        arrangement = arranger.best({**budgets, main: max(budgets[main] - reserved, 0)}, workload)
+        if arrangement is None or DeviceMap.of(arrangement.device_map).main != main:
+            raise ValueError(f"`expert_cache` is {format_size(size)}, and leaves too little for the model.")
+        lacking = size - _room_for_a_cache(arrangement, arranger, budgets)[main]
+        if lacking <= 0:
+            return arrangement
+        reserved += max(lacking, reserved - size)
+
+
+def _room_for_a_cache(arrangement: Arrangement, arranger: Arranger, budgets: Budgets) -> dict[Place, int]:
+    """The bytes that are left on each device that the target uses."""
+    usages = Layout(arranger.target, DeviceMap.of(arrangement.device_map)).usage(arrangement.workload, is_cached=True)
+    free = {place: budgets.get(place, 0) - usage.total for place, usage in usages.items()}
+    if arrangement.draft_device in free:
+        free[arrangement.draft_device] -= arranger.draft_need(arrangement.workload)
+    return free
 
 
 def usable_size(size: int, target: Footprint, device_map: DeviceMap) -> int:

@@ -39,7 +39,7 @@ class PlacementPlan:
         self.assistant_device_map = assistant_device_map
         self.prefill_chunk_size = workload.prefill_chunk_size
         layout = Layout(target, device_map)
-        usage, fetched = layout.usage(workload), layout.fetched(workload, expert_cache)
+        usage, fetched = layout.usage(workload, bool(expert_cache)), layout.fetched(workload, expert_cache)
         self.expert_cache = self.device_map.expert_cache = expert_cache or None
         if expert_cache:
             usage[layout.main].expert_cache = expert_cache

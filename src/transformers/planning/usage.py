@@ -62,7 +62,8 @@ class Layout:
     def computes_on(self, weight: str) -> Place:
         return self.device_map.computes_on(self.places[weight])
 
-    def usage(self, workload: Workload) -> dict[Place, Usage]:
+    def usage(self, workload: Workload, is_cached: bool = False) -> dict[Place, Usage]:
+        """Without a cache of experts itself. Cached experts need the working room of those on the GPU."""
         usage: dict[Place, Usage] = defaultdict(Usage)
         rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         offloading = self.footprint.offloading
@@ -84,7 +85,7 @@ class Layout:
             usage[devices[0]].cache += need.cache
             usage[devices[0]].working += need.surplus
             working = need.working
-            if not any(entry_for(name, offloading.experts) for name in offloaded):
+            if is_cached or not any(entry_for(name, offloading.experts) for name in offloaded):
                 working += need.expert_copies
             for device in devices:
                 load = self.footprint.load_room(offloaded) if device == self.main else 0

@@ -103,8 +103,7 @@ def values_of(weight: Tensor) -> Tensor:
 
 
 def stop_watching(weight: Tensor) -> None:
-    if vars(weight).pop(WATCH, None) is not None:
-        note_change()
+    _end_watch(weight)
     if type(weight) is WatchedWeight:
         weight.__class__ = nn.Parameter
 
@@ -162,6 +161,11 @@ def _watch_anew(weight: Tensor) -> _Watch:
     return watch
 
 
+def _end_watch(weight: Tensor) -> None:
+    if vars(weight).pop(WATCH, None) is not None:
+        note_change()
+
+
 def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
@@ -171,5 +175,5 @@ def _note_use(arguments: list[Any] | tuple[Any, ...]) -> None:
     for argument in arguments:
         if isinstance(argument, (list, tuple)):
             _note_use(argument)
-        elif isinstance(argument, WatchedWeight) and vars(argument).pop(WATCH, None) is not None:
-            note_change()
+        elif isinstance(argument, WatchedWeight):
+            _end_watch(argument)
