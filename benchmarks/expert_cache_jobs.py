@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 CACHED_SHARE = 0.3
 # A layer takes its experts from its favourites this often, which makes the cache hit about four times in five.
-FAVOURITES, FAVOURITE_SHARE = 32, 0.83
+FAVOURITES, FAVOURITE_SHARE = 32, 0.8
 POSITIONS = 1024
 PROMPT_LENGTH = 16
 
@@ -40,11 +40,11 @@ def expert_cache_bytes() -> dict[str, Any]:
     for way in ("layers", "cache"):
         _place(model, way)
         totals = []
-        for tokens in (40, 1, 61):
+        for tokens in (40, 40, 1, 61):
             with count_traffic() as traffic:
                 _answer(model, tokens)
             totals.append(traffic.bytes)
-        shares[way] = (totals[2] - totals[1]) / 60 / per_token
+        shares[way] = (totals[3] - totals[2]) / 60 / per_token
     return shares
 
 
