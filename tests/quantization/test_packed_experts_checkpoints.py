@@ -51,6 +51,15 @@ def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, device_map=0, **options)
 
 
+def assert_survives_a_save(plain, kind):
+    options = {"device_map": 0, "quantization_config": BitsAndBytesConfig(**FORMATS[kind])}
+    model = type(plain).from_pretrained(saved(plain), **options)
+    loaded, report = type(plain).from_pretrained(saved(model), device_map=0, output_loading_info=True)
+    assert not any(report.values()), report
+    assert_equal(loaded.state_dict(), model.state_dict())
+    return model
+
+
 def experts_tensors(folder):
     return {name: tensor for name, tensor in tensors_in(folder).items() if ".experts." in name and tensor.numel()}
 
@@ -149,6 +158,10 @@ class CheckpointTest(unittest.TestCase):
                 num_hidden_layers=3,
                 quantization_config=BitsAndBytesConfig(**FORMATS["nf4"]),
             )
+
+    @parameterized.expand(["nf4", "int8"])
+    def test_a_layer_whose_name_ends_in_weight(self, kind):
+        assert_survives_a_save(tiny_model(Entry("causal", "qwen4_exp_text", "Qwen4ExpForCausalLM")), kind)
 
     @pytest.mark.skipif(not STOCK.exists(), reason="needs stock transformers in build/")
     def test_stock_fails_on_what_we_save(self):

@@ -1,5 +1,6 @@
 """The operations with which upstream's loader fills packed experts of bitsandbytes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -57,6 +58,11 @@ class Deserialize(ConversionOps):
             return self.for_linears.convert(input_dict, model=model, full_layer_name=full_layer_name, **kwargs)
         weight = self.packing.dequantize({name: _single(value) for name, value in input_dict.items()})
         return {"weight": weight.to(module.weight.dtype)}
+
+
+def match_whole_names(converter: WeightConverter) -> None:
+    """Or its pattern "weight" would match inside a layer's name, such as `inject_weight`, and lose the scales."""
+    converter.compiled_sources = re.compile(rf"(?<!\w)(?:{converter.compiled_sources.pattern})")
 
 
 class ExpertsConverter(WeightConverter):

@@ -14,7 +14,7 @@ from ..quantizers.quantizers_utils import should_convert_module
 from ..utils import logging
 from .bnb_checkpoints import experts_with_scales, keys_of
 from .bnb_formats import BnbFormat, EightBit, FourBit
-from .bnb_loading import Deserialize, ExpertsConverter, Quantize
+from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
 from .bnb_saving import saving_converters
 from .layout import is_packable
 from .module import PackedExperts, pack, packed_experts_in
@@ -74,6 +74,7 @@ class BnbPacksExperts(PacksExperts):
         converters = super().get_weight_conversions()
         for converter in converters:
             converter.operations = [Deserialize(self.packing, operation) for operation in converter.operations]
+            match_whole_names(converter)
         return converters
 
     def update_weight_conversions(self, weight_conversions: list, model: nn.Module) -> list:
