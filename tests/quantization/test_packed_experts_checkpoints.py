@@ -35,6 +35,10 @@ from .packed_experts_utils import (
 
 
 STOCK = Path(__file__).parents[2] / "build" / f"stock-{transformers.__version__}"
+REGROUPED = {
+    "fused": Entry("causal", "lara_mini", "LaraMiniForCausalLM"),
+    "split": Entry("image-text", "minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration"),
+}
 LOAD_EACH = """
 import sys
 from transformers import AutoModelForCausalLM
@@ -162,6 +166,12 @@ class CheckpointTest(unittest.TestCase):
     @parameterized.expand(["nf4", "int8"])
     def test_a_layer_whose_name_ends_in_weight(self, kind):
         assert_survives_a_save(tiny_model(Entry("causal", "qwen4_exp_text", "Qwen4ExpForCausalLM")), kind)
+
+    @parameterized.expand(costly_matrix(REGROUPED, ["nf4", "int8"]))
+    def test_linear_layers_that_a_checkpoint_groups_otherwise(self, name, kind):
+        plain = tiny_model(REGROUPED[name])
+        model = assert_survives_a_save(plain, kind)
+        self.assertEqual(tensors_in(saved(model.dequantize())).keys(), tensors_in(saved(plain)).keys())
 
     @pytest.mark.skipif(not STOCK.exists(), reason="needs stock transformers in build/")
     def test_stock_fails_on_what_we_save(self):

@@ -15,7 +15,7 @@ from ..utils import logging
 from .bnb_checkpoints import experts_with_scales, keys_of
 from .bnb_formats import BnbFormat, EightBit, FourBit
 from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
-from .bnb_saving import saving_converters
+from .bnb_saving import saving_converters, sparing_quantized_linears
 from .layout import is_packable
 from .module import PackedExperts, pack, packed_experts_in
 from .plain_view import show_plain_experts
@@ -99,7 +99,8 @@ class BnbPacksExperts(PacksExperts):
     def postprocess_model(self, model: nn.Module, **kwargs: Any) -> Any:
         if conversions := vars(model).get("_weight_conversions"):
             # A linear layer's `state_dict` is in the checkpoint's form, and `Deserialize` has no reverse.
-            model._weight_conversions = [entry for entry in conversions if not _deserializes(entry)]
+            conversions = [entry for entry in conversions if not _deserializes(entry)]
+            model._weight_conversions = sparing_quantized_linears(model, conversions)
         for owner in _models_with_packed_experts(model):
             conversions = vars(owner).get("_weight_conversions") or []
             owner._weight_conversions = conversions + saving_converters(owner, self.packing)

@@ -9,10 +9,11 @@ import re
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from torch import Tensor, nn
 
 from ..conversion_mapping import get_model_conversion_mapping
-from ..core_model_loading import ConversionOps, WeightConverter
+from ..core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from .bnb_formats import BnbFormat, EightBit
 from .layout import Projection
 from .module import packed_experts_in
@@ -28,6 +29,39 @@ class SavingConverter(WeightConverter):
 
     def reverse_transform(self) -> WeightConverter:
         return self
+
+
+class LoadingConverter(WeightConverter):
+    """A save does not reverse it. The layers for multi-token prediction are still loaded through it."""
+
+    def __init__(self, plain: WeightConverter) -> None:
+        patterns = plain._original_source_patterns, plain._original_target_patterns
+        super().__init__(*patterns, plain.operations, plain.force_cpu)
+        self.scope_prefix = plain.scope_prefix
+        self.base_model_prefix = plain.base_model_prefix
+
+    def reverse_transform(self) -> WeightRenaming:
+        return WeightRenaming("weight", "weight")
+
+
+def sparing_quantized_linears(model: nn.Module, conversions: list) -> list:
+    """
+    Some converters fuse or split linear layers. A save would reverse them on the packed bytes, and nothing could load
+    the result. Such layers are saved under the names that they have in the model.
+    """
+    linears = (Linear4bit, Linear8bitLt)
+    weights = [f"{path}.weight" for path, module in model.named_modules() if isinstance(module, linears)]
+    return [LoadingConverter(entry) if _regroups(entry, weights) else entry for entry in conversions]
+
+
+def _regroups(conversion: Any, weights: list[str]) -> bool:
+    if not isinstance(conversion, WeightConverter):
+        return False
+    try:
+        reverse = conversion.reverse_transform()
+    except NotImplementedError:  # that may fail a save, but not the loading
+        return False
+    return any(reverse.rename_source_key(name)[0] != name for name in weights)
 
 
 def saving_converters(model: nn.Module, packing: BnbFormat) -> list[SavingConverter]:
