@@ -14,6 +14,7 @@ import transformers
 from sweep.entries import Entry
 from sweep.tiny_configs import tiny_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, MixtralForCausalLM
+from transformers.quantizers.base import SequentialLlama4TextExperts
 from transformers.testing_utils import require_bitsandbytes, require_torch_gpu
 
 from ..matrices import costly_matrix
@@ -35,6 +36,7 @@ from .packed_experts_utils import (
 
 
 STOCK = Path(__file__).parents[2] / "build" / f"stock-{transformers.__version__}"
+LLAMA_4 = Entry("causal", "llama4_text", "Llama4ForCausalLM")
 REGROUPED = {
     "fused": Entry("causal", "lara_mini", "LaraMiniForCausalLM"),
     "split": Entry("image-text", "minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration"),
@@ -172,6 +174,17 @@ class CheckpointTest(unittest.TestCase):
         plain = tiny_model(REGROUPED[name])
         model = assert_survives_a_save(plain, kind)
         self.assertEqual(tensors_in(saved(model.dequantize())).keys(), tensors_in(saved(plain)).keys())
+
+    @parameterized.expand(["nf4", "int8"])
+    def test_llama_4_with_fused_experts(self, kind):
+        assert_survives_a_save(tiny_model(LLAMA_4), kind)
+
+    def test_llama_4_with_a_module_for_each_expert(self):
+        plain = tiny_model(LLAMA_4)
+        for layer in plain.model.layers:
+            layer.feed_forward.experts = SequentialLlama4TextExperts(plain.config)
+        experts = experts_in(load(checkpoint_of_4x(plain, "nf4")).dequantize())[0]
+        assert_equal(experts[1].up_proj.weight, rounded(experts_in(plain)[0][1].up_proj.weight, "nf4"))
 
     @pytest.mark.skipif(not STOCK.exists(), reason="needs stock transformers in build/")
     def test_stock_fails_on_what_we_save(self):

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..core_model_loading import ConversionOps, WeightConverter
 from ..modeling_utils import PreTrainedModel
+from ..quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from ..quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from ..quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
@@ -36,7 +37,12 @@ class BnbPacksExperts(PacksExperts):
     def setting_against_packing(self) -> str | None:
         """A setting that asks for weights which are floats."""
 
+    def _convert_model_for_quantization(self, model: nn.Module) -> None:
+        """Upstream gives Llama 4 a module for each expert. That waits until the checkpoint is known to have them."""
+
     def _process_model_before_weight_loading(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if self.pre_quantized and _needs_a_module_per_expert(model, **kwargs):
+            super()._convert_model_for_quantization(model)
         super()._process_model_before_weight_loading(model, *args, **kwargs)
         if not self.pre_quantized:
             _warn_of_other_experts(model, self.modules_to_not_convert)
@@ -136,6 +142,14 @@ class Bnb8BitExpertsQuantizer(BnbPacksExperts, Bnb8BitHfQuantizer):
 
     def setting_against_packing(self) -> str | None:
         return "llm_int8_has_fp16_weight" if self.quantization_config.llm_int8_has_fp16_weight else None
+
+
+def _needs_a_module_per_expert(
+    model: nn.Module, checkpoint_files: list[str] | None = None, state_dict: dict[str, Any] | None = None, **_: Any
+) -> bool:
+    if not any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules()):
+        return False
+    return not any(key.endswith(PROJECTIONS) for key in keys_of(checkpoint_files, state_dict) or ())
 
 
 def _models_with_packed_experts(model: nn.Module) -> list[nn.Module]:
