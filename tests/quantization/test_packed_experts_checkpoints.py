@@ -186,6 +186,11 @@ class CheckpointTest(unittest.TestCase):
         experts = experts_in(load(checkpoint_of_4x(plain, "nf4")).dequantize())[0]
         assert_equal(experts[1].up_proj.weight, rounded(experts_in(plain)[0][1].up_proj.weight, "nf4"))
 
+    @parameterized.expand(costly_matrix(MIXTURES, FORMATS))
+    def test_packed_experts_count_as_plain_ones(self, name, kind):
+        plain = mixture(name)
+        self.assertEqual(quantized(plain, kind).num_parameters(), plain.num_parameters())
+
     @pytest.mark.skipif(not STOCK.exists(), reason="needs stock transformers in build/")
     def test_stock_fails_on_what_we_save(self):
         folders = [saved(quantized(mixture(name), kind)) for name in MIXTURES for kind in ("nf4", "int8")]

@@ -26,6 +26,10 @@ class Projection:
     dtype: torch.dtype
 
     @property
+    def size(self) -> int:
+        return self.experts * self.outputs * self.inputs
+
+    @property
     def part_shape(self) -> tuple[int, int]:
         return self.outputs // self.parts, self.inputs
 

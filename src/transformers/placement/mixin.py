@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..packed_experts.counting import uncounted_parameters
 from . import moves
 from .inputs import wrap_methods_if_placed
 from .offload.edits import keeping_places
@@ -25,6 +26,11 @@ class PlacementMixin:
         """As `nn.Module`'s. With `assign`, a placed model's new weights go where the old ones were."""
         with keeping_places(self, enabled=assign):
             return super().load_state_dict(state_dict, strict=strict, assign=assign)  # type: ignore[misc]
+
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Counts the parameters, or only the trainable ones. Quantized weights count as they would unpacked."""
+        counted = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]
+        return counted if only_trainable else counted + uncounted_parameters(self)
 
     def __dir__(self) -> list[str]:
         """Libraries read every name that it lists, and a model has these two only once it is placed."""
