@@ -122,6 +122,24 @@ def test_moved_after_use(name):
     assert not IS_SIMULATED or gpu_bytes() == before
 
 
+AFTER_THE_CPU = {
+    "moved": lambda model: model.to(1),
+    "offloaded": lambda model: model.set_device_map(**PLACEMENTS["RAM"]),
+    "saved": lambda model: formats.load(formats.saved(model), device_map=0),
+    "dequantized": lambda model: model.dequantize(),
+}
+
+
+@pytest.mark.parametrize("step", AFTER_THE_CPU)
+@pytest.mark.parametrize("name", ["bitsandbytes NF4", "bitsandbytes FP4, nested"])
+def test_after_use_on_the_cpu(name, step):
+    """With AVX-512, that repacks the weights, and rounds their scales."""
+    model = loaded(name)
+    expected = logits(model)
+    logits(model.cpu())
+    assert (logits(AFTER_THE_CPU[step](model)) - expected).norm() / expected.norm() < 0.03
+
+
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Saved"), PLACEMENTS))
 def test_saved_and_loaded(name, placement):
     folder = formats.saved(loaded(name, placement))

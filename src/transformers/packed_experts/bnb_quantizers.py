@@ -14,6 +14,7 @@ from ..quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
 from ..utils import logging
 from .bnb_checkpoints import experts_with_scales, keys_of
+from .bnb_cpu_layout import layers_that_repack, undo_cpu_layout
 from .bnb_formats import BnbFormat, EightBit, FourBit
 from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
 from .bnb_saving import saving_converters, sparing_quantized_linears
@@ -110,12 +111,16 @@ class BnbPacksExperts(PacksExperts):
         for owner in _models_with_packed_experts(model):
             conversions = vars(owner).get("_weight_conversions") or []
             owner._weight_conversions = conversions + saving_converters(owner, self.packing)
+        for layer in layers_that_repack(model):
+            layer.register_state_dict_pre_hook(undo_cpu_layout)
         return super().postprocess_model(model, **kwargs)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
         for owner in _models_with_packed_experts(model):
             del owner._weight_conversions
         self.unpack_experts(model, dtype)
+        for layer in layers_that_repack(model):
+            undo_cpu_layout(layer)
         return super()._dequantize(model, dtype=dtype)
 
 

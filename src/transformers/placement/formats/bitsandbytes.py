@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from ...packed_experts.bnb_cpu_layout import undo_cpu_layout
 from .base import Format, brought
 
 
@@ -49,8 +50,7 @@ class FourBit(_Bitsandbytes):
         state.state2 = copy.copy(state.state2)
 
     def prepare_to_move(self, module: Any) -> None:
-        if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
-            module.state_dict()  # a call on a CPU with AVX-512 has repacked the weight, and this packs it back
+        undo_cpu_layout(module)
 
 
 class Int8(_Bitsandbytes):
