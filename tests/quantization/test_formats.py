@@ -140,6 +140,31 @@ def test_after_use_on_the_cpu(name, step):
     assert (logits(AFTER_THE_CPU[step](model)) - expected).norm() / expected.norm() < 0.03
 
 
+def with_lora(model, **settings):
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "down_proj"], **settings))
+    set_seed(0)
+    for name, weight in adapted.named_parameters():
+        if "lora_A" in name or "lora_B" in name:
+            weight.data.copy_(torch.randn(weight.shape) / 20)
+    return adapted.eval()
+
+
+def relative_error(actual, expected):
+    return (actual - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("name", ["bitsandbytes NF4", "bitsandbytes FP4, nested"])
+def test_merged_after_use_on_the_cpu(name, use_dora):
+    expected = logits(with_lora(loaded(name), use_dora=use_dora).merge_and_unload())
+    logits(model := loaded(name).cpu())
+    logits(adapted := with_lora(model, use_dora=use_dora))
+    merged = adapted.merge_and_unload()
+    assert relative_error(logits(merged), expected) < 0.2  # rounded scales tip some values over
+    attention = merged.model.layers[0].self_attn
+    assert attention.v_proj.support_avx512bf16_for_cpu == attention.q_proj.support_avx512bf16_for_cpu
+
+
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Saved"), PLACEMENTS))
 def test_saved_and_loaded(name, placement):
     folder = formats.saved(loaded(name, placement))

@@ -14,7 +14,7 @@ from ..quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
 from ..utils import logging
 from .bnb_checkpoints import experts_with_scales, keys_of
-from .bnb_cpu_layout import layers_that_repack, undo_cpu_layout
+from .bnb_cpu_layout import keep_plain_layout_under_adapters, layers_that_repack, undo_cpu_layout
 from .bnb_formats import BnbFormat, EightBit, FourBit
 from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
 from .bnb_saving import saving_converters, sparing_quantized_linears
@@ -113,6 +113,7 @@ class BnbPacksExperts(PacksExperts):
             owner._weight_conversions = conversions + saving_converters(owner, self.packing)
         for layer in layers_that_repack(model):
             layer.register_state_dict_pre_hook(undo_cpu_layout)
+            keep_plain_layout_under_adapters()
         return super().postprocess_model(model, **kwargs)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
