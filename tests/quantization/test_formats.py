@@ -175,6 +175,20 @@ def test_saved_and_loaded(name, placement):
     assert_same_logits(load(folder, **PLACEMENTS[placement]), expected)
 
 
+def test_saving_hqq_is_refused_before_any_file_is_touched(tmp_path):
+    model = loaded("HQQ")
+    formats.plain_model().save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for folder in (tmp_path, tmp_path / "new"):
+        with pytest.raises(ValueError, match="save_quantized"):
+            model.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Copied"), PLACEMENTS))
 def test_copied(name, placement):
     model = loaded(name, placement)

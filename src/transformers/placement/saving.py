@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import ParamSpec
 
 from ..utils import logging
+from . import formats
 
 
 logger = logging.get_logger(__name__)
@@ -147,6 +148,8 @@ def writes_then_replaces(save_pretrained: Callable[Arguments, None]) -> Callable
         if _saves_an_adapter(call):
             # Nothing loads an adapter from shards, and their index would take the name of the base model's.
             call.arguments["max_shard_size"] = sys.maxsize
+        else:
+            formats.require_savable(call.arguments["self"])
         staging = _staging_for(call)
         token = _staging.set(staging)
         try:

@@ -36,6 +36,11 @@ def prepare_to_move(module: nn.Module) -> None:
         own.prepare_to_move(module)
 
 
+def require_savable(model: nn.Module) -> None:
+    for own in filter(None, map(format_of, model.modules())):
+        own.require_savable()
+
+
 def settle(module: nn.Module) -> None:
     """After a layer's parameters have moved, brings the rest of it along."""
     own = format_of(module)

@@ -28,6 +28,9 @@ class Format:
     def prepare_to_move(self, module: nn.Module) -> None:
         """Undoes a layout that only the present device can read, or raises a `ValueError` if it cannot move."""
 
+    def require_savable(self) -> None:
+        """Raises a `ValueError` if `from_pretrained` would misread what `save_pretrained` writes of such a layer."""
+
     def adapt_quantizer(self, quantizer: Any) -> None:
         """Before it replaces any layer."""
 

@@ -22,6 +22,12 @@ class Hqq(Format):
         if isinstance(vars(module).get("bias"), Tensor):
             module.bias = brought(module.bias, device)
 
+    def require_savable(self) -> None:
+        raise ValueError(
+            "`save_pretrained` cannot save HQQ's own layers: `from_pretrained` would give them random weights. Use "
+            "HQQ's `AutoHQQHFModel.save_quantized(model, folder)`, and load with its `from_quantized`."
+        )
+
 
 def _on(device: torch.device, value: Any) -> Any:
     """New dicts, so that a shallow copy of the layer shares none with it."""
