@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,8 @@ import pytest
 import torch
 
 import simulated_gpus
+from sweep import tiny_configs
+from sweep.entries import entries
 from transformers import BitsAndBytesConfig, set_seed
 from transformers.integrations import finegrained_fp8
 
@@ -257,6 +260,24 @@ def test_an_automatic_map_spills_to_ram_and_disk(name):
     model = LOADERS[name](device_map="auto", max_memory={0: int(0.9 * size), "cpu": size // 2})
     assert {"cpu", "disk"} & set(model.hf_device_map.values())
     assert_same_logits(model, expected)
+
+
+@pytest.mark.parametrize("device_map", [0, {"": 0, "model.decoder.layers": "cpu", "model.encoder": "cpu"}])
+def test_tied_layers_in_8_bits(device_map):
+    """DiffusionGemma's encoder has the weights of its decoder. A list of skipped modules has them quantized."""
+
+    def seeded_logits(model):
+        set_seed(0)
+        return logits(model)
+
+    plain = tiny_configs.tiny_model(next(entry for entry in entries() if entry.model_type == "diffusion_gemma"))
+    config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["lm_head"])
+    load = functools.partial(type(plain).from_pretrained, formats.saved(plain), quantization_config=config)
+    untied = load(device_map=0)
+    for layer in untied.model.encoder.modules():
+        if "state" in vars(layer):
+            layer.weight, layer.state = copy.deepcopy(layer.weight), copy.copy(layer.state)
+    torch.testing.assert_close(seeded_logits(load(device_map=device_map)), seeded_logits(untied), rtol=1e-3, atol=1e-3)
 
 
 def test_the_flag_that_keeps_offloaded_layers_unquantized():

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear8bitLt
 from torch import nn
 
 from ..core_model_loading import ConversionOps, WeightConverter
@@ -148,6 +149,14 @@ class Bnb8BitExpertsQuantizer(BnbPacksExperts, Bnb8BitHfQuantizer):
 
     def setting_against_packing(self) -> str | None:
         return "llm_int8_has_fp16_weight" if self.quantization_config.llm_int8_has_fp16_weight else None
+
+    def postprocess_model(self, model: nn.Module, **kwargs: Any) -> Any:
+        """A layer's first call takes the scales from its weight into its state. So tied layers need one state."""
+        states: dict[int, Any] = {}
+        for layer in model.modules():
+            if isinstance(layer, Linear8bitLt):
+                layer.state = states.setdefault(id(layer.weight), layer.state)
+        return super().postprocess_model(model, **kwargs)
 
 
 def _needs_a_module_per_expert(
