@@ -17,6 +17,8 @@ from sweep import tiny_configs
 from sweep.entries import entries
 from transformers import BitsAndBytesConfig, set_seed
 from transformers.integrations import finegrained_fp8
+from transformers.placement.offload.disk import is_on_disk
+from transformers.placement.offload.pinned import is_pinned
 
 from ..generation.test_replay import warnings_of_replay
 from ..matrices import costly_matrix
@@ -166,6 +168,31 @@ def test_merged_after_use_on_the_cpu(name, use_dora):
     assert relative_error(logits(merged), expected) < 0.2  # rounded scales tip some values over
     attention = merged.model.layers[0].self_attn
     assert attention.v_proj.support_avx512bf16_for_cpu == attention.q_proj.support_avx512bf16_for_cpu
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_hqq_merged(placement):
+    def places(model):
+        return {
+            name: (weight.device, is_on_disk(weight), is_pinned(weight)) for name, weight in model.named_parameters()
+        }
+
+    expected = logits(with_lora(loaded("HQQ")).merge_and_unload())
+    before = places(model := loaded("HQQ", placement))
+    merged = with_lora(model).merge_and_unload()
+    assert_same_logits(merged, expected)
+    assert places(merged) == before
+    assert_same_logits(merged.to(1), expected)
+
+    (adapted := with_lora(loaded("HQQ", placement))).merge_adapter()
+    assert_same_logits(adapted, expected)
+
+
+def test_hqq_keeps_its_biases_in_a_merge():
+    model = loaded("HQQ")
+    vars(model).pop("hf_device_map", None)  # as HQQ leaves it
+    bias = model.model.layers[0].self_attn.v_proj.bias
+    torch.testing.assert_close(with_lora(model).merge_and_unload().model.layers[0].self_attn.v_proj.bias, bias)
 
 
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Saved"), PLACEMENTS))

@@ -9,7 +9,7 @@ from .dispatch import fit_to_hooks, warn_of_cuts, wrap_methods
 from .hooks import hooks_in
 from .inputs import MARK
 from .offload.pinned import is_pinned
-from .peft_guard import guard_peft_if_imported
+from .peft_guard import guard_peft_for_hqq, guard_peft_if_imported
 from .repair import place_bare_weights
 from .tied_addresses import forget_freed_addresses
 from .true_maps import true_map
@@ -20,6 +20,7 @@ class DeviceMapAttribute:
 
     def __get__(self, model: nn.Module | None, owner: type | None = None) -> dict[str, Any]:
         if model is None or "hf_device_map" not in vars(model):
+            guard_peft_for_hqq()
             raise AttributeError("hf_device_map")
         guard_peft_if_imported()
         return vars(model)["hf_device_map"]

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from .formats import format_of
 from .hooks import device_hook, models_in
 
 
@@ -29,6 +30,12 @@ def guard_peft_if_imported() -> None:
         _guard()
 
 
+def guard_peft_for_hqq() -> None:
+    """PEFT's merge drops the biases of HQQ's layers, also in a model that was never placed."""
+    if "hqq" in sys.modules:
+        guard_peft_if_imported()
+
+
 @functools.cache
 def _guard() -> None:
     for module_name, names in REDISPATCHING_FUNCTIONS.items():
@@ -36,20 +43,25 @@ def _guard() -> None:
         for name in names:
             setattr(module, name, _unless_placed(getattr(module, name)))
     tuners: Any = sys.modules["peft.tuners.tuners_utils"]
-    tuners.onload_layer = _merging_on_disk(tuners.onload_layer)
+    tuners.onload_layer = _merging_in_place(tuners.onload_layer)
     wrapper = sys.modules["peft.utils.other"].AuxiliaryTrainingWrapper
     wrapper._create_new_hook = _keeping_our_hook(wrapper._create_new_hook)
 
 
-def _merging_on_disk(onload_layer: Callable[..., Any]) -> Callable[..., Any]:
+def _merging_in_place(onload_layer: Callable[..., Any]) -> Callable[..., Any]:
     """PEFT merges and unmerges each layer in this context."""
-    from .offload.edits import rewriting_on_disk
+    from .offload.edits import replacing_base_layer, rewriting_on_disk
 
     @contextmanager
     def onload(layer: nn.Module) -> Iterator[None]:
         # PEFT enters it for every module, and one without adapters may be all of the model.
         edited = layer.get_base_layer() if hasattr(layer, "get_base_layer") else nn.Module()
-        with onload_layer(layer), rewriting_on_disk(edited):
+        own = format_of(edited)
+        if own is not None and own.is_replaced_by_a_merge:
+            editing = replacing_base_layer(layer, own)
+        else:
+            editing = rewriting_on_disk(edited)
+        with onload_layer(layer), editing:
             yield
 
     return onload

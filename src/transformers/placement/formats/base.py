@@ -14,6 +14,8 @@ class Format:
     methods: tuple[str, ...] = ()
     # Whether a layer's saved buffers are its weights, and so are offloaded.
     has_weights_in_buffers = False
+    # Whether PEFT merges an adapter by quantizing a new layer, which takes the place of the old one.
+    is_replaced_by_a_merge = False
 
     def packed_tensor(self, module: nn.Module) -> Tensor | None:
         """The tensor beside which the state belongs, or None if `module` is no layer of this format."""
@@ -27,6 +29,9 @@ class Format:
 
     def prepare_to_move(self, module: nn.Module) -> None:
         """Undoes a layout that only the present device can read, or raises a `ValueError` if it cannot move."""
+
+    def complete_merged(self, old: nn.Module, new: nn.Module) -> None:
+        """Gives `new` what PEFT has left out of the layer that it made in the place of `old`."""
 
     def require_savable(self) -> None:
         """Raises a `ValueError` if `from_pretrained` would misread what `save_pretrained` writes of such a layer."""

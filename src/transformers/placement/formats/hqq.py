@@ -13,6 +13,8 @@ OFFLOADED_BY_HQQ = "zero_scale"
 
 
 class Hqq(Format):
+    is_replaced_by_a_merge = True
+
     def packed_tensor(self, module: nn.Module) -> Tensor | None:
         return module._parameters.get("W_q")
 
@@ -21,6 +23,10 @@ class Hqq(Format):
         module.device = device
         if isinstance(vars(module).get("bias"), Tensor):
             module.bias = brought(module.bias, device)
+
+    def complete_merged(self, old: Any, new: Any) -> None:
+        if new.bias is None:
+            new.bias = old.bias
 
     def require_savable(self) -> None:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Keeps a model's placement when upstream's code replaces some of its weights, or adds new ones."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..formats import Format
 from ..hooks import device_hook, execution_device, hook_device, offloads
 from ..moves import is_placed
 from ..relocation import Weight, weights_of
@@ -56,6 +58,28 @@ def visiting_the_gpu(layer: nn.Module) -> Iterator[None]:
             for weight in weights_of(layer):
                 weight.send(hook_device(device_hook(layer)))
         yield
+
+
+@contextmanager
+def replacing_base_layer(adapter: Any, own: Format) -> Iterator[None]:
+    """For a merge that quantizes a new layer. That is done on the GPU, which rounds otherwise than the CPU."""
+    from accelerate.hooks import add_hook_to_module
+
+    old = adapter.get_base_layer()
+    places = {weight.name: _Place(weight) for weight in weights_of(adapter)}
+    try:
+        if offloads(old):
+            for weight in weights_of(adapter):
+                weight.send(hook_device(device_hook(old)))
+        yield
+    finally:
+        if (new := adapter.get_base_layer()) is not old:
+            own.complete_merged(old, new)
+            if (hook := device_hook(old)) is not None:
+                add_hook_to_module(new, copy.copy(hook))
+        for weight in weights_of(adapter):
+            if weight.name in places:
+                places[weight.name].receive(weight)
 
 
 class _Place:
