@@ -205,6 +205,35 @@ def test_saved_and_loaded(name, placement):
     assert_same_logits(load(folder, **PLACEMENTS[placement]), expected)
 
 
+BITSANDBYTES = [name for name in LOADERS if name.startswith("bitsandbytes")]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("name,placement", costly_matrix(BITSANDBYTES, PLACEMENTS))
+def test_state_dict_of_bitsandbytes_loaded(name, placement, assign):
+    model = loaded(name, placement)
+    logits(model)
+    other = formats.saved(formats.plain_model(initializer_range=0.05))
+    source = formats.load(other, quantization_config=model.config.quantization_config, device_map=0)
+    expected, before = logits(source), [(type(weight), weight.device) for weight in model.parameters()]
+    model.load_state_dict(source.state_dict(), assign=assign)
+    assert [(type(weight), weight.device) for weight in model.parameters()] == before
+    assert_same_logits(model, expected)
+    assert_same_logits(formats.load(formats.saved(model), device_map=0), expected)
+    assert_same_logits(model.to(1), expected)
+    assert_same_logits(source, expected)
+
+
+@pytest.mark.parametrize("name", BITSANDBYTES)
+def test_a_plain_weight_or_one_without_scales_is_refused(name):
+    model, key = loaded(name), "model.layers.0.mlp.up_proj.weight"
+    expected = logits(model)
+    for source, reason in ((formats.plain_model(), "cannot take"), (model, "without its scales")):
+        with pytest.raises(ValueError, match=reason):
+            model.load_state_dict({key: source.state_dict()[key]}, strict=False)
+    assert_same_logits(model, expected)
+
+
 def test_saving_hqq_is_refused_before_any_file_is_touched(tmp_path):
     model = loaded("HQQ")
     formats.plain_model().save_pretrained(tmp_path)

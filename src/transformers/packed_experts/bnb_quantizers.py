@@ -19,6 +19,7 @@ from .bnb_cpu_layout import keep_plain_layout_under_adapters, layers_that_repack
 from .bnb_formats import BnbFormat, EightBit, FourBit
 from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
 from .bnb_saving import saving_converters, sparing_quantized_linears
+from .bnb_state_dicts import load_scales_with_weights
 from .layout import is_packable
 from .module import PackedExperts, pack, packed_experts_in
 from .plain_view import show_plain_experts
@@ -115,6 +116,7 @@ class BnbPacksExperts(PacksExperts):
         for layer in layers_that_repack(model):
             layer.register_state_dict_pre_hook(undo_cpu_layout)
             keep_plain_layout_under_adapters()
+        load_scales_with_weights(model)
         return super().postprocess_model(model, **kwargs)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
