@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import parametrize, prune
 
 from transformers import LogitsProcessorList
 from transformers.placement.expert_cache import slots
@@ -14,6 +16,7 @@ from transformers.placement.expert_cache.attachment import caches_in
 from ..matrices import matrix
 from ..placement_utils import reloaded, tiny_model
 from .utils import (
+    EXPERTS,
     IDS,
     IN_RAM,
     LAYERS,
@@ -207,3 +210,42 @@ def test_moves(route):
     model.set_device_map(IN_RAM)
     assert not caches_in(model) and type(weight_of(model)) is torch.nn.Parameter
     assert_same_logits(model, reference)
+
+
+def prune_weights(block):
+    prune.l1_unstructured(block.experts, "down_proj", amount=0.3)
+
+
+def parametrize_weights(block):
+    for name in ("gate_up_proj", "down_proj"):
+        parametrize.register_parametrization(block.experts, name, torch.nn.Tanh())
+
+
+def keep_experts(numbers, block):
+    for module, name in [(block.experts, "gate_up_proj"), (block.experts, "down_proj"), (block.gate, "weight")]:
+        rows = torch.stack([getattr(module, name).detach()[number] for number in numbers])
+        scales = torch.linspace(0.5, 1.5, len(rows), device=rows.device).view(-1, *[1] * (rows.ndim - 1))
+        setattr(module, name, torch.nn.Parameter(rows * scales))
+    block.experts.num_experts = block.gate.num_experts = len(numbers)
+
+
+SURGERIES = {
+    "pruned": prune_weights,
+    "parametrized": parametrize_weights,
+    "a counter": lambda block: block.experts.register_buffer("calls", torch.zeros((), device=0)),
+    "fewer experts": partial(keep_experts, range(EXPERTS // 2)),
+    "more experts": partial(keep_experts, [*range(EXPERTS)] * 2),
+}
+
+
+@pytest.mark.parametrize("surgery", SURGERIES)
+def test_experts_that_change_their_layout(surgery):
+    model, reference = cached(mixture()), mixture().to(0)
+    logits(model)
+    for each in (model, reference):
+        SURGERIES[surgery](each.model.layers[0].mlp)
+    with logged_warnings() as warnings:
+        assert_same_logits(model, reference)
+    assert any("not cached" in text for text in warnings) == ("experts" not in surgery)
+    expected = reference.generate(IDS.to(0), **OPTIONS)
+    assert model.generate(IDS, **OPTIONS, use_cuda_graph=True).tolist() == expected.tolist()

@@ -34,7 +34,7 @@ def attach(model: nn.Module, device_map: DeviceMap, size: int) -> None:
         if layer.cache_class is None:
             _attach_to_separate(model, layer, slots, turns)
         else:
-            _attach(layer.module, layer.cache_class(turns, slots * layer.expert_size, layer.experts))
+            _attach(layer.module, layer.cache_class(turns, slots * layer.expert_size))
 
     if reason := why_the_host_waits(model):
         logger.warning_once(f"The host manages the cache of experts, so steps are not replayed: {reason}.")

@@ -32,9 +32,9 @@ class FusedCache(StackedCache):
             return forward(view, states, rows.to(top_k_index, non_blocking=True), top_k_weights)
 
         slots.admit(weights, ids)
-        surely_fits = ids.numel() <= slots.count or slots.count == self.experts
+        surely_fits = ids.numel() <= slots.count or slots.count == slots.experts
         if not _is_pairwise(module) or (not surely_fits and is_cuda_stream_capturing()):
-            experts, rows = _distinct(ids, self.experts)
+            experts, rows = _distinct(ids, slots.experts)
             return run(view_of_rows(module, slots.gathered(weights, experts), experts), rows)
 
         in_slots = view_of_rows(module, slots.rows, slots.directory.expert_in)

@@ -12,7 +12,7 @@ from ..relocation import Weight
 from .fused import FusedCache
 from .own_layouts import CACHES_BY_CLASS
 from .separate import large_tensors_of
-from .stacked import StackedCache
+from .stacked import StackedCache, has_interface
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ def _is_offloaded(path: str, module: nn.Module, device_map: DeviceMap) -> bool:
 
 
 def _stacked(model: nn.Module, path: str, module: Any) -> ExpertLayer | None:
-    has_interface = {"has_gate", "is_concatenated"} <= vars(module).keys()
-    cache_class = FusedCache if has_interface else CACHES_BY_CLASS.get(type(module).__name__)
+    cache_class = FusedCache if has_interface(module) else CACHES_BY_CLASS.get(type(module).__name__)
     experts = getattr(module, "num_experts", None)
     if cache_class is None or not isinstance(experts, int):
         return None
@@ -79,8 +78,7 @@ def _stacked(model: nn.Module, path: str, module: Any) -> ExpertLayer | None:
     if not type(module).__module__.startswith("transformers."):
         return None
     weights = cache_class.weights_of(module).values()
-    has_rows = not has_interface or all(weight.shape[:1] == (experts,) for weight in weights)
-    if not weights or not has_rows or any(map(is_wrapper, weights)):
+    if not cache_class.has_rows(module) or any(map(is_wrapper, weights)):
         return None
     size = sum(weight.nbytes for weight in weights) // experts
     return ExpertLayer(path, module, experts, min(top_k_of(model, path), experts), size, cache_class)

@@ -33,7 +33,7 @@ class Llama4Cache(_SortedTokensCache):
     """Each expert gets all tokens, with zeros for those that go elsewhere, and gives zeros for these."""
 
     def _run_on(self, slots: Slots, forward: Forward, module: nn.Module, /, *args: Tensor) -> Tensor:
-        states = args[0].view(self.experts, -1, args[0].shape[-1])
+        states = args[0].view(slots.experts, -1, args[0].shape[-1])
         routed = states.flatten(1).any(dim=1).nonzero().flatten()
         outputs = torch.zeros_like(states)
         if len(routed):

@@ -20,7 +20,7 @@ class Slots:
     def __init__(self, weights: dict[str, Tensor], experts: int, size: int, gpu: torch.device) -> None:
         self.gpu = gpu
         self.count = min(size // (sum(weight.nbytes for weight in weights.values()) // experts), experts)
-        self._experts = experts
+        self.experts = experts
         self._layout = _layout_of(weights)
         self._stamps: list[Hashable] | None = None
         is_locked = all(weight.device == gpu and weight.is_contiguous() for weight in weights.values())
@@ -64,13 +64,13 @@ class Slots:
         return rows
 
     def sources(self, weights: dict[str, Tensor]) -> Rows:
-        return {name: values_of(weight).unflatten(0, (self._experts, -1)) for name, weight in weights.items()}
+        return {name: values_of(weight).unflatten(0, (self.experts, -1)) for name, weight in weights.items()}
 
     def blank_rows(self, weights: dict[str, Tensor], count: int) -> Rows:
         """Zeros, since upstream multiplies a row by zero for a token that goes to no expert."""
         rows = {}
         for name, weight in weights.items():
-            shape = (count, len(weight) // self._experts, *weight.shape[1:])
+            shape = (count, len(weight) // self.experts, *weight.shape[1:])
             rows[name] = torch.zeros(shape, dtype=weight.dtype, device=self.gpu)
         return rows
 

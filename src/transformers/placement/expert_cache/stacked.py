@@ -5,16 +5,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...utils import logging
 from .base import Forward, LayerCache, view_with
 from .slots import Rows, Slots
 from .turns import Turns
 
 
+logger = logging.get_logger(__name__)
+
+
 class StackedCache(LayerCache):
-    def __init__(self, turns: Turns, size: int, experts: int) -> None:
+    def __init__(self, turns: Turns, size: int) -> None:
         super().__init__(turns)
         self.size = size
-        self.experts = experts
         self._slots: Slots | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -25,6 +28,29 @@ class StackedCache(LayerCache):
         """The tensors that have the experts' rows."""
         return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
+    @classmethod
+    def has_rows(cls, module: Any) -> bool:
+        """Whether the module reads an expert from rows of `weights_of` alone. A view can replace no other tensor."""
+        for part in module.modules():
+            is_pruned = any(isinstance(value, Tensor) and value.ndim > 1 for value in vars(part).values())
+            if is_pruned or "parametrizations" in part._modules:
+                return False
+        lengths = {len(weight) if weight.ndim else 0 for weight in cls.weights_of(module).values()}
+        if has_interface(module):
+            return lengths == {module.num_experts}
+        return bool(lengths) and all(length and length % module.num_experts == 0 for length in lengths)
+
+    def serves(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
+        if not super().serves(module, args, kwargs):
+            return False
+        if self.has_rows(module):
+            return True
+        logger.warning_once(
+            f"The experts in {type(module).__name__} are not cached while they are pruned, or have a tensor without a "
+            "row for each expert."
+        )
+        return False
+
     @property
     def held_bytes(self) -> int:
         return 0 if self._slots is None else sum(rows.nbytes for rows in self._slots.rows.values())
@@ -33,11 +59,17 @@ class StackedCache(LayerCache):
         self._slots = None
 
     def prepare(self, module: nn.Module) -> None:
+        self._fit_slots(module)
+        if self._slots is not None:
+            self._slots.forget_if_changed(self.weights_of(module))
+
+    def _fit_slots(self, module: Any) -> None:
         weights = self.weights_of(module)
-        if self._slots is None or not self._slots.suit(weights):
+        if not self.has_rows(module):
             self.release()
-            self._slots = Slots(weights, self.experts, self.size, self.turns.gpu)
-        self._slots.forget_if_changed(weights)
+        elif self._slots is None or not self._slots.suit(weights):
+            self.release()
+            self._slots = Slots(weights, module.num_experts, self.size, self.turns.gpu)
 
     def distrust(self) -> None:
         if self._slots is not None:
@@ -46,8 +78,7 @@ class StackedCache(LayerCache):
     def why_the_host_waits(self, module: nn.Module) -> str | None:
         with self.turns.take():
             self.prepare(module)
-            assert self._slots is not None
-            return self._slots.why_the_host_waits
+            return None if self._slots is None else self._slots.why_the_host_waits
 
     def _run(self, forward: Forward, module: nn.Module, args: tuple) -> Any:
         assert self._slots is not None
@@ -59,6 +90,11 @@ class StackedCache(LayerCache):
 
     @abstractmethod
     def _run_on(self, slots: Slots, forward: Forward, module: nn.Module, /, *args: Any) -> Any: ...
+
+
+def has_interface(module: nn.Module) -> bool:
+    """Whether it has the settings of upstream's `ExpertsInterface`."""
+    return {"has_gate", "is_concatenated"} <= vars(module).keys()
 
 
 def view_of_rows(module: Any, rows: Rows, experts: Tensor) -> Any:
