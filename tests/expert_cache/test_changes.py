@@ -10,6 +10,7 @@ import torch
 from torch.nn.utils import parametrize, prune
 
 from transformers import LogitsProcessorList
+from transformers.generation.replay.recording import Recording
 from transformers.placement.expert_cache import slots
 from transformers.placement.expert_cache.attachment import caches_in
 
@@ -160,6 +161,21 @@ def test_an_interrupt_before_the_copy():
     with mock.patch.object(slots, "copy_rows", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         logits(model, IDS[:, :1])
     assert_same_logits(model, mixture().to(0))
+
+
+def test_an_error_before_the_copy_that_replay_survives():
+    model, reference = cached(mixture(), 2), mixture().to(0)
+    run_for_real = Recording.run_for_real
+
+    def failing(*args):
+        with mock.patch.object(slots, "copy_rows", side_effect=torch.OutOfMemoryError):
+            return run_for_real(*args)
+
+    options = OPTIONS | {"output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(Recording, "run_for_real", autospec=True, side_effect=failing) as check:
+        actual = model.generate(IDS.to(0), **options, use_cuda_graph=True)
+    assert check.called
+    torch.testing.assert_close(actual.logits, reference.generate(IDS.to(0), **options).logits, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("route", ["kernel", "disk"])

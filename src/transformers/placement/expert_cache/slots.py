@@ -40,6 +40,10 @@ class Slots:
             self.directory.clear()
             self._stamps = stamps
 
+    @property
+    def is_trusted(self) -> bool:
+        return self._stamps is not None
+
     def distrust(self) -> None:
         """After an error or an interrupt, the directory may name an expert that never arrived."""
         self._stamps = None

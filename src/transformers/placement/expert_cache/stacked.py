@@ -81,6 +81,9 @@ class StackedCache(LayerCache):
             return None if self._slots is None else self._slots.why_the_host_waits
 
     def _run(self, forward: Forward, module: nn.Module, args: tuple) -> Any:
+        # A replayed step prepares only at its start, and goes on after an error in one of its trials.
+        if self._slots is None or not self._slots.is_trusted:
+            self.prepare(module)
         assert self._slots is not None
         try:
             return self._run_on(self._slots, forward, module, *args)
