@@ -15,8 +15,10 @@ from .utils import (
     EXPERTS,
     IN_RAM,
     LAYERS,
+    ROUTES,
     TOP_K,
     assert_same_logits,
+    cached,
     counts_traffic,
     expert_size,
     experts_in,
@@ -104,3 +106,12 @@ def test_with_no_experts_in_ram_it_is_ignored(build, device_map):
         model = reloaded(build(), device_map=device_map, expert_cache="1MiB")
     assert not caches_in(model)
     assert len(warnings) == 1 and "`expert_cache` is ignored" in warnings[0]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_loading_and_moving_blame_no_view_on_the_user(route):
+    with logged_warnings() as warnings:
+        model = cached(mixture(), route=route)
+        model.set_device_map({"": 0, "model.layers.*.mlp.experts": "disk"}, expert_cache=12 * SIZE)
+        assert_same_logits(model, mixture().to(0))
+    assert not [text for text in warnings if "state_dict()" in text]

@@ -77,7 +77,7 @@ class StackedCache(LayerCache):
 
     def why_the_host_waits(self, module: nn.Module) -> str | None:
         with self.turns.take():
-            self.prepare(module)
+            self._fit_slots(module)
             return None if self._slots is None else self._slots.why_the_host_waits
 
     def _run(self, forward: Forward, module: nn.Module, args: tuple) -> Any:
