@@ -265,3 +265,17 @@ def test_experts_that_change_their_layout(surgery):
     assert any("not cached" in text for text in warnings) == ("experts" not in surgery)
     expected = reference.generate(IDS.to(0), **OPTIONS)
     assert model.generate(IDS, **OPTIONS, use_cuda_graph=True).tolist() == expected.tolist()
+
+
+def test_accelerate_takes_experts_to_another_gpu():
+    from accelerate import dispatch_model
+
+    model, reference = cached(mixture()), mixture().to(0)
+    logits(model)
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    dispatch_model(model, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
+    assert list(caches_in(model)) == experts_in(model)[:1]
+    with logged_warnings() as warnings:
+        answer = model.generate(IDS.to(0), **OPTIONS, use_cuda_graph=True)
+    assert answer.tolist() == reference.generate(IDS.to(0), **OPTIONS).tolist()
+    assert not warnings and type(weight_of(model)) is torch.nn.Parameter

@@ -42,6 +42,7 @@ def fit_to_hooks(model: nn.Module, device_map: Mapping[str, Any]) -> None:
     take_inputs_from_any_device(model, False)
     for module in model.modules():
         formats.settle(module)  # accelerate moves only parameters and buffers
+    attachment.detach_from_other_gpus(model)
     aim_hooks_at_weights(model)
     safety_net.install(model, set(cut_blocks(model, device_map).values()))
     wrap_methods(model)

@@ -57,20 +57,32 @@ def why_the_host_waits(model: nn.Module) -> str | None:
 def release(model: nn.Module) -> None:
     """Frees the slots, and leaves plain weights. If the caches stay, the next pass undoes both."""
     for module, cache in caches_in(model).items():
-        with cache.turns.take():
-            cache.release()
-            for weight in module.parameters():
-                stop_watching(weight)
-            note_change()
+        _release(module, cache)
+
+
+def _release(module: nn.Module, cache: LayerCache) -> None:
+    with cache.turns.take():
+        cache.release()
+        for weight in module.parameters():
+            stop_watching(weight)
+        note_change()
+
+
+def detach_from_other_gpus(model: nn.Module) -> None:
+    """After accelerate's dispatch, which moves weights and knows no cache."""
+    for module, cache in caches_in(model).items():
+        if any(weight.is_cuda and weight.device != cache.turns.gpu for weight in module.parameters()):
+            _release(module, cache)
+            del vars(module)[EXPERT_CACHE]
 
 
 def detach(model: nn.Module) -> None:
     """For a model that has no device hooks any more."""
     release(model)
     for module in model.modules():
-        if vars(module).pop(EXPERT_CACHE, None) is not None:
-            if getattr(vars(module).get("forward"), "func", None) is _forward_through_cache:
-                del module.forward
+        vars(module).pop(EXPERT_CACHE, None)
+        if getattr(vars(module).get("forward"), "func", None) is _forward_through_cache:
+            del module.forward
         for key, hook in list(module._forward_pre_hooks.items()):
             if isinstance(getattr(hook, "__self__", None), SeparateExperts):
                 del module._forward_pre_hooks[key]
