@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize, prune
 
 from transformers import LogitsProcessorList
 from transformers.generation.replay.recording import Recording
+from transformers.placement import moves
 from transformers.placement.expert_cache import slots
 from transformers.placement.expert_cache.attachment import caches_in
 
@@ -279,3 +280,13 @@ def test_accelerate_takes_experts_to_another_gpu():
         answer = model.generate(IDS.to(0), **OPTIONS, use_cuda_graph=True)
     assert answer.tolist() == reference.generate(IDS.to(0), **OPTIONS).tolist()
     assert not warnings and type(weight_of(model)) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("size", [0, "1MB"])
+def test_an_interrupted_move_leaves_separate_experts_their_own_hooks(size):
+    device_map = {"": 0, "model.decoder.layers.*.ffn.experts": "cpu"}
+    model = reloaded(tiny_model("nllb_moe", decoder_sparse_step=1), device_map=device_map, expert_cache=size)
+    before = [dict(module._forward_pre_hooks) for module in model.modules()]
+    with mock.patch.object(moves, "record_map", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.set_device_map(device_map, expert_cache="2MB")
+    assert [dict(module._forward_pre_hooks) for module in model.modules()] == before

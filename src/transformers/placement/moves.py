@@ -88,6 +88,7 @@ def place(model: Any, weights: list[Weight], placement: Placement, written: dict
 def whole_or_not_at_all(model: nn.Module, relocation: Relocation, finish: Callable[[], None]) -> None:
     """After an error or an interrupt at any point, the weights and the hooks are as they were."""
     attributes = {module: dict(vars(module)) for module in model.modules()}
+    pre_hooks = {module: dict(module._forward_pre_hooks) for module in attributes}
     with torch.inference_mode(False):
         try:
             relocation.run()
@@ -95,6 +96,8 @@ def whole_or_not_at_all(model: nn.Module, relocation: Relocation, finish: Callab
         except BaseException as error:
             for module, before in attributes.items():
                 module.__dict__ = before
+                module._forward_pre_hooks.clear()  # in place, as the user's handles refer to it
+                module._forward_pre_hooks.update(pre_hooks[module])
             relocation.undo(error)
             raise
 
