@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import simulated_gpus
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.replay.recording import Recording
 from transformers.placement.expert_cache import streaming
 from transformers.testing_utils import slow
@@ -177,3 +177,18 @@ def test_granite_with_half_of_its_experts_cached():
     print(f"{count} experts fetched, {replayed} by the replay, {count / whole_layers:.3f} of whole layers'")
     assert count == pytest.approx(replayed, rel=0.002)
     assert count <= 0.55 * whole_layers
+
+
+def test_it_stays_warm_between_the_requests_of_continuous_batching():
+    model = cached(wide_mixture(), EXPERTS)
+    settings = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
+    config = GenerationConfig(max_new_tokens=4, eos_token_id=-1, do_sample=False)
+    with model.continuous_batching_context_manager(config, continuous_batching_config=settings) as manager:
+
+        def answer():
+            manager.add_request(IDS[0].tolist())
+            assert manager.get_result(timeout=60).generated_tokens
+
+        answer()
+        assert fetched(model, answer) == 0
+    assert fetched(model, lambda: model.generate_batch(IDS.tolist(), config, continuous_batching_config=settings)) == 0

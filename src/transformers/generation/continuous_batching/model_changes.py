@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...placement.hooks import compute_devices
+from ...placement.offload.watching import unnoticed
 from ..configuration_utils import ContinuousBatchingConfig
 from ..replay.fingerprint import fingerprint
 from ..replay.trace import Tracer
@@ -104,7 +105,8 @@ def _sampled_weights(model: Any) -> list[list[int]]:
     """Some bytes of each weight. A fused optimizer or an edit through `.data` leaves no other sign."""
     by_device = defaultdict(list)
     for weight in model.parameters():
-        values = weight.data
+        with unnoticed():  # or a cache of experts would take it for an edit
+            values = weight.data
         if type(values) is torch.Tensor and not values.is_meta and values.numel():
             step = max(values.numel() // SAMPLES_PER_WEIGHT, 1) | 1  # odd, so as not to stay in one column
             by_device[values.device].append(values.flatten()[::step].contiguous().view(torch.uint8))

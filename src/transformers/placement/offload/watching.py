@@ -81,7 +81,7 @@ class WatchedWeight(nn.Parameter):
 
 
 def unnoticed() -> AbstractContextManager:
-    """For code that looks at a weight's address, and writes nothing there."""
+    """For code that looks at a weight or its address, writes nothing there, and keeps no view."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
