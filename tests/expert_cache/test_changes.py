@@ -124,18 +124,26 @@ def test_a_view_that_was_taken_earlier(route):
     assert fetched(model, lambda: logits(model, IDS[:, :1])) == 0
 
 
+def edit_after_a_refused_move(model):
+    with pytest.raises(ValueError, match="too small"):
+        model.set_device_map(IN_RAM, expert_cache=100)
+    weight_of(model).data.mul_(-3)
+
+
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
-def test_changed_in_the_middle_of_a_call(use_cuda_graph):
-    def answer(model):
+@pytest.mark.parametrize("change", [CHANGES["through .data"], assign_data, edit_after_a_refused_move])
+def test_changed_in_the_middle_of_a_call(change, use_cuda_graph):
+    def answer(model, use_cuda_graph=False):
         def editing(ids, scores):
             if ids.shape[1] == IDS.shape[1] + 6:
-                weight_of(model).data.mul_(-3)
+                change(model)
             return scores
 
         options = {"logits_processor": LogitsProcessorList([editing]), "use_cuda_graph": use_cuda_graph}
         return model.generate(IDS.to(0), **OPTIONS, **options).tolist()
 
-    assert answer(cached(mixture(), 16)) == answer(mixture().to(0)) != mixture().generate(IDS, **OPTIONS).tolist()
+    expected = answer(mixture().to(0))
+    assert answer(cached(mixture(), 16), use_cuda_graph) == expected != mixture().generate(IDS, **OPTIONS).tolist()
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])

@@ -1,6 +1,6 @@
 """A graph reads and fills the slots of a cache of experts with no Python. So each step does that Python's part."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import nn
@@ -17,6 +17,9 @@ class ExpertCaches:
         self._caches = {module: cache for module, cache in caches_in(model).items() if isinstance(cache, StackedCache)}
         self._turns = list(dict.fromkeys(cache.turns for cache in self._caches.values()))
         self._prepared_at: object = None
+        self._whereabouts: list[Hashable] | None = None
+        # Whether the slots or the experts have left the place where this call's graphs read them
+        self.have_moved = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -26,11 +29,17 @@ class ExpertCaches:
                 stack.enter_context(turns.take_for_replayed_step())
             try:
                 if (moment := watching.moment()) != self._prepared_at:
-                    for module, cache in self._caches.items():
-                        cache.prepare(module)
+                    self._prepare()
                     self._prepared_at = moment
                 yield
             except BaseException:
                 for cache in self._caches.values():
                     cache.distrust()
                 raise
+
+    def _prepare(self) -> None:
+        for module, cache in self._caches.items():
+            cache.prepare(module)
+        whereabouts = [cache.whereabouts(module) for module, cache in self._caches.items()]
+        self.have_moved |= self._whereabouts not in (None, whereabouts)
+        self._whereabouts = whereabouts

@@ -59,6 +59,8 @@ class Replay:
         self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]
     ) -> Any:
         try:
+            if self._expert_caches.have_moved:
+                raise NotReplayable("its experts or their slots moved in the middle of a call")
             loan = self._borrow(cache, count, self._max_length - length)
             layout, recording = self._load(describe(), loan, count)
             if recording is not None and recording.is_recorded and not recording.is_trusted:

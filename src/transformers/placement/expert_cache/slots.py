@@ -1,12 +1,13 @@
 """The slots of a layer whose experts are rows of a few tensors. A row is copied as it is, in any format."""
 
+import weakref
 from collections.abc import Hashable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..offload.watching import note_change, stamp_of, values_of
+from ..offload.watching import note_change, stamp_of, unnoticed, values_of
 from .directory import ABSENT, Directory
 from .row_copies import copy_rows, kernel_obstacle
 
@@ -33,6 +34,11 @@ class Slots:
     def suit(self, weights: dict[str, Tensor]) -> bool:
         """Whether they still can hold these, which a cast may have changed."""
         return _layout_of(weights) == self._layout
+
+    def whereabouts(self, weights: dict[str, Tensor]) -> Hashable:
+        """Equal at two times only if a graph of the first still reads these slots and these weights."""
+        with unnoticed():
+            return weakref.ref(self), *(weight.data_ptr() for weight in weights.values())
 
     def forget_if_changed(self, weights: dict[str, Tensor]) -> None:
         stamps = [stamp_of(weight) for weight in weights.values()]

@@ -1,6 +1,7 @@
 """The cache of a layer whose experts are rows of a few tensors. The layer runs on a view that has only some rows."""
 
 from abc import abstractmethod
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -70,6 +71,9 @@ class StackedCache(LayerCache):
         elif self._slots is None or not self._slots.suit(weights):
             self.release()
             self._slots = Slots(weights, module.num_experts, self.size, self.turns.gpu)
+
+    def whereabouts(self, module: nn.Module) -> Hashable:
+        return None if self._slots is None else self._slots.whereabouts(self.weights_of(module))
 
     def distrust(self) -> None:
         if self._slots is not None:
