@@ -115,3 +115,13 @@ def test_loading_and_moving_blame_no_view_on_the_user(route):
         model.set_device_map({"": 0, "model.layers.*.mlp.experts": "disk"}, expert_cache=12 * SIZE)
         assert_same_logits(model, mixture().to(0))
     assert not [text for text in warnings if "state_dict()" in text]
+
+
+def test_it_says_when_larger_experts_leave_it_no_slot():
+    model, reference = cached(mixture().half(), TOP_K), reloaded(mixture().half(), device_map=0)
+    for each in (model, reference):
+        each.double().set_experts_implementation("batched_mm")
+    with logged_warnings() as warnings:
+        assert_same_logits(model, reference)
+    assert slot_counts(model) == [0, 0]
+    assert len(warnings) == 1 and "larger `expert_cache`" in warnings[0]

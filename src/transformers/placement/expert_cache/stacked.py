@@ -71,6 +71,11 @@ class StackedCache(LayerCache):
         elif self._slots is None or not self._slots.suit(weights):
             self.release()
             self._slots = Slots(weights, module.num_experts, self.size, self.turns.gpu)
+            if not self._slots.count:
+                logger.warning_once(
+                    "The experts have grown, as by a cast or `dequantize()`, and their cache now holds none. Give "
+                    "`set_device_map` a larger `expert_cache`."
+                )
 
     def whereabouts(self, module: nn.Module) -> Hashable:
         return None if self._slots is None else self._slots.whereabouts(self.weights_of(module))
