@@ -53,6 +53,8 @@ class _Watch:
     # Which weight it is for, and what torch has noted of it
     signs: Hashable
     has_views: bool
+    # Of its storage. torch reports no use when `as_subclass` or `other.data = weight` makes a view.
+    references: int
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of the weight is not watched."""
@@ -90,7 +92,7 @@ def stamp_of(weight: Tensor) -> Hashable:
     if not _can_be_watched(weight):
         return _start_of_call(), _signs_of(weight)
     watch = vars(weight).get(WATCH)
-    if watch is None or watch.signs != _signs_of(weight) or (watch.has_views and watch.start < _start_of_call()):
+    if watch is None or not _still_holds(watch, weight):
         del watch  # its values are a view too
         return _watch_anew(weight).start
     return watch.start
@@ -146,13 +148,27 @@ def _signs_of(weight: Tensor) -> Hashable:
         return id(weight), None if weight.is_inference() else weight._version
 
 
+def _references_to(weight: Tensor) -> int:
+    with unnoticed():
+        return torch._C._storage_Use_Count(weight.untyped_storage()._cdata)
+
+
+def _still_holds(watch: _Watch, weight: Tensor) -> bool:
+    if watch.signs != _signs_of(weight):
+        return False
+    if watch.has_views:
+        return watch.start > _start_of_call()
+    return _references_to(weight) <= watch.references
+
+
 def _watch_anew(weight: Tensor) -> _Watch:
     if type(weight) is nn.Parameter:
         weight.__class__ = WatchedWeight
     vars(weight).pop(WATCH, None)
+    has_views = _references_to(weight) > OWN_REFERENCES
     with unnoticed():
-        has_views = torch._C._storage_Use_Count(weight.untyped_storage()._cdata) > OWN_REFERENCES
-        watch = vars(weight)[WATCH] = _Watch(next(_clock), separate_view(weight), _signs_of(weight), has_views)
+        values = separate_view(weight)
+    watch = vars(weight)[WATCH] = _Watch(next(_clock), values, _signs_of(weight), has_views, _references_to(weight))
     if has_views and _call_start.get() is None:
         logger.warning_once(
             "The cache of experts is emptied before each pass, as their weights could change unseen through a view "
