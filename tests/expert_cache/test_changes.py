@@ -298,3 +298,13 @@ def test_an_interrupted_move_leaves_separate_experts_their_own_hooks(size):
     with mock.patch.object(moves, "record_map", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         model.set_device_map(device_map, expert_cache="2MB")
     assert [dict(module._forward_pre_hooks) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize("route", ["kernel", "no locked RAM"])
+def test_a_view_that_torch_does_not_report(route):
+    model, reference = cached(mixture(), 16, route), mixture().to(0)
+    logits(model)
+    view = weight_of(model).as_subclass(torch.Tensor)
+    view.data.neg_()
+    weight_of(reference).data.neg_()
+    assert_same_logits(model, reference)
