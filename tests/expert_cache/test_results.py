@@ -10,7 +10,7 @@ import torch
 import simulated_gpus
 from sweep import entries, tiny_configs
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.replay.recording import Recording
+from transformers.generation.decoding.graphs.recording import Recording
 from transformers.integrations import finegrained_fp8
 from transformers.modeling_outputs import MoEModelOutput
 from transformers.placement.blocks import routed_experts_in

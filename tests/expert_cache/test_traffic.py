@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import simulated_gpus
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.generation.replay.recording import Recording
+from transformers.generation.decoding.graphs.recording import Recording
 from transformers.placement.expert_cache import streaming
 from transformers.testing_utils import slow
 

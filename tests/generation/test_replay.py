@@ -20,8 +20,8 @@ from peft import LoraConfig, get_peft_model
 
 import simulated_gpus
 from transformers import DynamicCache, GenerationConfig, StaticCache, logging, pipeline
-from transformers.generation.replay import failure, one_copy, shelf, slowdowns
-from transformers.generation.replay.tape import Tape
+from transformers.generation.decoding.graphs import failure, one_copy, shelf, slowdowns
+from transformers.generation.decoding.graphs.tape import Tape
 from transformers.testing_utils import require_torch_gpu, require_torch_multi_gpu
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
@@ -70,7 +70,7 @@ def on_gpu(architecture, placement="cuda:0", **overrides):
 def warnings_of_replay():
     logging.get_logger().warning_once.cache_clear()
     seen = []
-    with mock.patch.object(logging.get_logger("transformers.generation.replay.obstacles"), "warning", seen.append):
+    with mock.patch.object(logging.get_logger("transformers.generation.decoding.graphs.obstacles"), "warning", seen.append):
         yield seen
 
 

@@ -12,9 +12,9 @@ import torch
 import simulated_gpus
 from simulated_gpus import host_memory, waits
 from transformers.generation.continuous_batching.split_cache import SplitPagedCache
-from transformers.generation.replay.obstacles import NotReplayable
-from transformers.generation.replay.rehearsal import rehearse
-from transformers.generation.replay.tape import Tape
+from transformers.generation.decoding.graphs.obstacles import NotReplayable
+from transformers.generation.decoding.graphs.rehearsal import rehearse
+from transformers.generation.decoding.graphs.tape import Tape
 from transformers.placement.offload import pages, pinned
 
 from ..placement_utils import assert_same_tokens, generate, on, shallow_model, tiny_inputs
@@ -60,7 +60,7 @@ def test_a_model_is_replayed_after_another_has_gone():
     generate(second, inputs, use_cuda_graph=True, **options)
     del first
     gc.collect()
-    with mock.patch("transformers.generation.replay.obstacles.logger") as logger:
+    with mock.patch("transformers.generation.decoding.graphs.obstacles.logger") as logger:
         assert_same_tokens(generate(second, inputs, use_cuda_graph=True, **options), expected)
     assert not logger.mock_calls
 

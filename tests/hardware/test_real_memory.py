@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from transformers.generation.replay.obstacles import NotReplayable
-from transformers.generation.replay.rehearsal import rehearse
-from transformers.generation.replay.tape import Tape
+from transformers.generation.decoding.graphs.obstacles import NotReplayable
+from transformers.generation.decoding.graphs.rehearsal import rehearse
+from transformers.generation.decoding.graphs.tape import Tape
 from transformers.placement.attention_kernels import fuses_grouped_queries
 from transformers.placement.offload import pages
 

@@ -8,7 +8,7 @@ from parameterized import parameterized
 
 import simulated_gpus
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.generation.replay.recording import Recording
+from transformers.generation.decoding.graphs.recording import Recording
 from transformers.placement.offload.disk import is_on_disk
 from transformers.placement.offload.pinned import is_pinned
 from transformers.testing_utils import require_bitsandbytes, require_torch_multi_gpu

@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from transformers.generation.replay import obstacles
-from transformers.generation.replay.recording import Recording
+from transformers.generation.decoding.graphs import obstacles
+from transformers.generation.decoding.graphs.recording import Recording
 
 from .checks import CHECKS, DRAW_NOISE, FORWARD_CHECKS, NOT_SIMULATED, OUT_OF_SCOPE, poor_draft
 from .entries import Entry

@@ -2,7 +2,7 @@
 
 import sys
 
-from ..generation.replay.shelf import SLACK, capacity_for, rounded
+from ..generation.decoding.graphs.shelf import SLACK, capacity_for, rounded
 from .layer_memory import FLOAT32, SCORE_COPIES, LayerMemory
 from .workload import Workload
 

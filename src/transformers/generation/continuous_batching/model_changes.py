@@ -14,8 +14,8 @@ import torch
 
 from ...placement.hooks import compute_devices
 from ..configuration_utils import ContinuousBatchingConfig
-from ..replay.fingerprint import fingerprint
-from ..replay.trace import Tracer
+from ..decoding.graphs.fingerprint import fingerprint
+from ..decoding.graphs.trace import Tracer
 from .cache import hook_cached_tensor_meta
 from .initialization import resolve_continuous_batching_config
 from .split_runner import without_impossible_graphs

@@ -4,11 +4,11 @@ import sys
 from typing import Any
 
 from ..configuration_utils import GenerationConfig, GenerationMode
+from ..decoding.graphs.mirror import cache_obstacle
+from ..decoding.graphs.obstacles import obstacle, warn
+from ..decoding.graphs.session import Replay
+from ..decoding.graphs.shelf import shelf_of
 from ..originals import is_from_library, is_original
-from ..replay.mirror import cache_obstacle
-from ..replay.obstacles import obstacle, warn
-from ..replay.session import Replay
-from ..replay.shelf import shelf_of
 from ..stepping.limits import position_limits
 from .settings import call_settings
 from .validation import WITHOUT_BLOCK_STEPS

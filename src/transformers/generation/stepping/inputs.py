@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ..configuration_utils import GenerationConfig
+from ..decoding.graphs.buffers import Step
 from ..devices import move_inputs, sent
 from ..originals import is_original
-from ..replay.buffers import Step
 
 
 # Inputs with one value per token, along their last dimension.

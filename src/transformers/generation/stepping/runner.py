@@ -8,10 +8,10 @@ import torch
 
 from ...placement.cpu_linear import has_slow_linear, with_fast_linear
 from ..configuration_utils import GenerationConfig
+from ..decoding.graphs.buffers import Step
+from ..decoding.graphs.session import Replay
 from ..devices import as_column, sent
 from ..originals import is_original
-from ..replay.buffers import Step
-from ..replay.session import Replay
 from ..step_states import with_own_states
 from . import caches, rows
 from .inputs import Inputs

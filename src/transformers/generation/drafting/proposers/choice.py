@@ -3,8 +3,8 @@
 from typing import Any
 
 from ....utils import logging
+from ...decoding.graphs.obstacles import warn
 from ...originals import is_untouched
-from ...replay.obstacles import warn
 from .. import ranks
 from ..exact_blocks import obstacle_to_blocks
 from ..proposal import NoDraft, Proposer

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ...placement.captures import between_captures, capture_lock
+from ....placement.captures import between_captures, capture_lock
 from .obstacles import NotReplayable
 from .rehearsal import as_if_captured
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from ...placement.expert_cache.attachment import caches_in
-from ...placement.expert_cache.stacked import StackedCache
-from ...placement.offload import watching
+from ....placement.expert_cache.attachment import caches_in
+from ....placement.expert_cache.stacked import StackedCache
+from ....placement.offload import watching
 
 
 class ExpertCaches:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...integrations import moe
-from ...packed_experts.module import PackedExperts
-from ...placement.expert_cache.base import cache_of
-from ...placement.offload.pinned import is_pinned
-from ...utils.import_utils import get_device_type
+from ....integrations import moe
+from ....packed_experts.module import PackedExperts
+from ....placement.expert_cache.base import cache_of
+from ....placement.offload.pinned import is_pinned
+from ....utils.import_utils import get_device_type
 from .mirror import Loan, has_keys
 from .rehearsal import as_if_captured
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...placement.hooks import EXPERT_CACHE
-from ...placement.offload.watching import unnoticed
+from ....placement.hooks import EXPERT_CACHE
+from ....placement.offload.watching import unnoticed
 
 
 # What every module has for torch's bookkeeping, and what no `forward` reads.

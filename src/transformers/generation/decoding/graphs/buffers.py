@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ...utils import ModelOutput
+from ....utils import ModelOutput
 from .fingerprint import PLAIN
 from .mirror import Mirror
 from .obstacles import NotReplayable

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...placement.hooks import compute_devices
+from ....placement.hooks import compute_devices
 from . import one_copy
 from .buffers import Layout, Step
 from .expert_caches import ExpertCaches
@@ -74,6 +74,11 @@ class Replay:
         if recording is None:
             return self._run_plain(cache, plain)
         return self._record(layout, recording, loan, count, plain)
+
+    def step_without_graph(self, cache: Any, plain: Callable[[], Any]) -> Any:
+        """For a shape that is not worth a graph."""
+        self.give_back()
+        return self._run_plain(cache, plain)
 
     def give_back(self, copies_back: bool = True) -> None:
         """Makes the call's cache its own again."""

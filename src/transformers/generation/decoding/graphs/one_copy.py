@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...cache_utils import DynamicCache, DynamicLayer, LinearAttentionAndFullAttentionLayer, StaticLayer
+from ....cache_utils import DynamicCache, DynamicLayer, LinearAttentionAndFullAttentionLayer, StaticLayer
 
 
 def can_share(layer: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...cache_utils import (
+from ....cache_utils import (
     CacheLayerMixin,
     DummyLayer,
     DynamicCache,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...placement.offload.watching import unnoticed
+from ....placement.offload.watching import unnoticed
 from .failure import Failure
 from .mirror import Loan, Mirror, has_keys
 from .recording import Recording

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...utils import import_utils
+from ....utils import import_utils
 from .obstacles import NotReplayable
 
 

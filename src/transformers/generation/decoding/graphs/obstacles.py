@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.nn.modules import module as torch_module
 
-from ...placement.expert_cache.attachment import why_the_host_waits
-from ...placement.hooks import compute_devices
-from ...utils import logging
+from ....placement.expert_cache.attachment import why_the_host_waits
+from ....placement.hooks import compute_devices
+from ....utils import logging
 
 
 logger = logging.get_logger(__name__)
