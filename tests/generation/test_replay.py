@@ -70,7 +70,9 @@ def on_gpu(architecture, placement="cuda:0", **overrides):
 def warnings_of_replay():
     logging.get_logger().warning_once.cache_clear()
     seen = []
-    with mock.patch.object(logging.get_logger("transformers.generation.decoding.graphs.obstacles"), "warning", seen.append):
+    with mock.patch.object(
+        logging.get_logger("transformers.generation.decoding.graphs.obstacles"), "warning", seen.append
+    ):
         yield seen
 
 

@@ -17,7 +17,7 @@ def note_originals(*definitions: Any) -> None:
     for definition in definitions:
         if isinstance(definition, type):
             members = inspect.getmembers(definition, inspect.isfunction)
-            _methods[definition] = {name: method for name, method in members if not name.startswith("__")}
+            _methods[definition] = dict(members)
             _functions.extend(_methods[definition].values())
         else:
             _functions.append(definition)
@@ -28,12 +28,10 @@ def is_original(function: Any) -> bool:
     return any(function is original for original in _functions)
 
 
-def is_untouched(instance: Any) -> bool:
-    """Whether `instance` is of a noted class, not of a subclass, and has all the methods that the class began with."""
-    methods = _methods.get(type(instance))
-    return methods is not None and all(
-        name not in vars(instance) and getattr(type(instance), name) is method for name, method in methods.items()
-    )
+def has_original_methods(noted_class: type) -> bool:
+    """Whether a noted class has all the methods that it began with. Any other class is not upstream's to judge."""
+    methods = _methods.get(noted_class, {})
+    return all(getattr(noted_class, name) is method for name, method in methods.items())
 
 
 def is_from_library(method: Any) -> bool:

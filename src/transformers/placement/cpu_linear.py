@@ -1,58 +1,130 @@
 """
-Faster `linear` for a few tokens in float32 on AMD's CPUs.
+Faster linear layers for a few tokens in float32 on a CPU.
 
-torch sends it to MKL, which there takes about as long for three tokens as for three passes. oneDNN does not.
+torch sends them to MKL. On AMD's CPUs that takes about as long for three tokens as for three passes, and oneDNN does
+not. A draft's rounding changes no result, so it may also read a copy of its weights that has half the bytes.
 """
 
+import copy
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 
 # Below these sizes a call of oneDNN costs more than it saves. Above so many tokens, MKL catches up.
-MIN_WIDTH, MIN_WEIGHT_SIZE, MAX_TOKENS = 512, 2**21, 64
+MIN_WIDTH = 512
+MIN_WEIGHT_SIZE = 2**21
+MAX_TOKENS = 64
+# oneDNN lays its second operand out anew in each call. From so many tokens on, that had better be the states.
+MIN_TOKENS_TO_SWAP = 7
 
 
-def has_slow_linear(model: Any) -> bool:
-    """Whether most of `model` is in weights that oneDNN multiplies faster. Watching each call has a cost too."""
-    if model.device.type != "cpu" or not _mkl_is_slow() or not torch.backends.mkldnn.enabled:
-        return False
-    if (
-        getattr(model.config.get_text_config(decoder=True), "hidden_size", 0) < MIN_WIDTH
-    ):  # spares a small model the walk
-        return False
-    weights = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    fitting = sum(weight.numel() for weight in weights if _fits(weight))
-    return 2 * fitting > sum(weight.numel() for weight in weights) and not torch.is_autocast_enabled("cpu")
+def obstacle_to_fast_linear(model: Any) -> str | None:
+    """Why `with_fast_linear` would not pay for `model`, or None. To watch each call has a cost too."""
+    if reason := _obstacle_to_any_kernel(model):
+        return reason
+    if not _mkl_is_slow() or not torch.backends.mkldnn.enabled:
+        return "MKL is not known to be slow on this CPU"
+    weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    fitting = sum(weight.numel() for weight in weights if _suits_onednn(weight))
+    return None if 2 * fitting > sum(weight.numel() for weight in weights) else "its weights are small, or not float32"
 
 
 def with_fast_linear(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def run(**inputs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         with _OneDnnLinear():
-            return forward(**inputs)
+            return forward(*args, **kwargs)
 
     return run
 
 
+def obstacle_to_half_weights(model: Any) -> str | None:
+    """Why `view_with_half_weights` cannot serve `model`, or None."""
+    if reason := _obstacle_to_any_kernel(model):
+        return reason
+    if "fbgemm" not in torch.backends.quantized.supported_engines or torch.backends.quantized.engine == "qnnpack":
+        return "torch has no kernel for float16 weights on this CPU"
+    if any("forward" in vars(module) for module in model.modules()):
+        return "it has hooks of a device map, or a patched `forward`"
+    return None if any(map(_has_float32_weight, model.modules())) else "it has no linear layer in float32"
+
+
+def view_with_half_weights(module: Any) -> Any:
+    """A shallow copy, with the same hooks, whose linear layers multiply in float32 by weights rounded to float16."""
+    view = copy.copy(module)
+    vars(view)["_modules"] = {
+        name: None if child is None else view_with_half_weights(child) for name, child in module._modules.items()
+    }
+    if _has_float32_weight(module):
+        vars(view)["forward"] = functools.partial(_half_linear, _half_weight_of(module))
+    return view
+
+
+def _obstacle_to_any_kernel(model: Any) -> str | None:
+    if model.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        return "it does not compute in float32 on the CPU"
+    if getattr(model.config.get_text_config(decoder=True), "hidden_size", 0) < MIN_WIDTH:
+        return "it is too narrow to gain"
+    return None
+
+
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is linear and not kwargs and _fits(args[1]) and not torch.compiler.is_compiling():
+        if func is linear and not kwargs and _suits_onednn(args[1]) and not torch.compiler.is_compiling():
             states = args[0]
             if _is_plain(states) and 0 < states.numel() <= MAX_TOKENS * states.shape[-1]:
-                return linear(states.to_mkldnn(), *args[1:]).to_dense()
+                return _onednn_linear(*args)
         return func(*args, **kwargs or {})
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = states.flatten(0, -2) if states.ndim > 1 else states[None]
+    if len(rows) < MIN_TOKENS_TO_SWAP:
+        return linear(states.to_mkldnn(), weight, bias).to_dense()
+    product = torch.ops.mkldnn._linear_pointwise(weight, rows.contiguous(), None, "none", [], "")
+    product = product.T.contiguous().view(*states.shape[:-1], len(weight))
+    return product if bias is None else product + bias
+
+
+class _HalfWeight(NamedTuple):
+    # Of the layer's tensors when the copy was made
+    signs: list[Any]
+    packed: Any
+
+
+_half_weights: "weakref.WeakKeyDictionary[nn.Module, _HalfWeight]" = weakref.WeakKeyDictionary()
+
+
+def _half_weight_of(layer: nn.Linear) -> Any:
+    """It lasts as long as the layer. An edit that the signs missed would cost acceptance, and change no text."""
+    tensors = [tensor.detach() for tensor in (layer.weight, layer.bias) if tensor is not None]
+    signs = [(tensor.data_ptr(), tensor.shape, tensor[-1].sum().item()) for tensor in tensors]
+    signs += [tensor._version for tensor in tensors if not tensor.is_inference()]
+    if layer not in _half_weights or _half_weights[layer].signs != signs:
+        _half_weights[layer] = _HalfWeight(signs, torch.ops.quantized.linear_prepack_fp16(*tensors))
+    return _half_weights[layer].packed
+
+
+def _half_linear(packed: Any, input: Tensor) -> Tensor:
+    return torch.ops.quantized.linear_dynamic_fp16(input, packed)
+
+
+def _has_float32_weight(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and _is_plain(module.weight)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return is_dense and tensor.is_cpu and tensor.dtype is torch.float32
 
 
-def _fits(weight: Any) -> bool:
+def _suits_onednn(weight: Tensor) -> bool:
     return _is_plain(weight) and weight.numel() >= MIN_WEIGHT_SIZE and weight.is_contiguous()
 
 

@@ -32,7 +32,7 @@ def private_view(model: nn.Module, part: nn.Module) -> tuple[Any, Any]:
 
 
 def has_exact_view(model: nn.Module, part: nn.Module) -> bool:
-    """Whether `private_view` would do without nothing."""
+    """Whether a `private_view` keeps every custom `forward` on the path to `part`."""
     forwards = [(module, vars(module).get(name)) for _, module in _path(model, part) for name in FORWARDS]
     return all(forward is None or rebound(forward, module, module) for module, forward in forwards)
 
@@ -69,11 +69,34 @@ def rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
     return None
 
 
-def view_with_first_layers(model: Any, count: int) -> tuple[Any, Any]:
-    """The model and its decoder, which runs only `count` layers. Other threads may use all of them meanwhile."""
+def view_with_first_layers(model: Any, count: int) -> Any:
+    """A view that runs only `count` layers of the decoder. Other threads may use all of them meanwhile."""
     decoder = model.get_decoder()
     model_view, decoder_view = private_view(model, decoder)
-    if decoder_view is not decoder:
-        decoder_view.config = copy.copy(decoder.config)
-        decoder_view.config.num_hidden_layers = count
-    return model_view, decoder_view
+    if decoder_view is decoder:
+        return _exiting_early(model, decoder, count)
+    decoder_view.config = copy.copy(decoder.config)
+    decoder_view.config.num_hidden_layers = count
+    return model_view
+
+
+def _exiting_early(model: Any, decoder: Any, count: int) -> Any:
+    """For a model that is spread over ranks, and so has no true view. Its config changes for each pass."""
+    view = copy.copy(model)
+
+    @functools.wraps(model.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        depth = decoder.config.num_hidden_layers
+        decoder.config.num_hidden_layers = count
+        try:
+            return model.forward(*args, **kwargs)
+        finally:
+            decoder.config.num_hidden_layers = depth
+
+    vars(view)["forward"] = forward
+    return view
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The model inside a PEFT or compiled wrapper, which passes `_prefill` on to it anyway."""
+    return next((module for module in model.modules() if hasattr(type(module), "_prefill")), model)

@@ -7,8 +7,8 @@ import torch
 
 import transformers
 
-from ...generation.drafting.validation import validate_drafting
-from ...generation.drafting.vocabulary import shares_vocabulary
+from ...generation.decoding.capabilities.vocabulary import shares_vocabulary
+from ...generation.decoding.validation import validate_drafting
 from ...utils import cached_file
 from .drafting import ServedDraft
 from .model_manager import ModelLoader

@@ -1,1 +1,1 @@
-"""Assisted decoding in which a draft changes speed and nothing else. Internal: nothing here is a public name."""
+"""Pickles name `DraftStats` by this package. The rest of drafting is in `generation.decoding`."""

@@ -8,7 +8,7 @@ class DraftStats:
     """
     Attributes:
         drafted: The drafted tokens that the target checked, over all rows.
-        accepted: Those of them that stood.
+        accepted: Those of them that were accepted.
         rounds: The passes of the target.
         draft_seconds: The host's time in drafting. A GPU may finish later, which counts for whoever waits for it.
         target_seconds: The host's time in the target's passes and in verification.
@@ -20,8 +20,8 @@ class DraftStats:
     draft_seconds: float = 0.0
     target_seconds: float = 0.0
 
-    def count_round(self, drafted: int, accepted: list[int], target_seconds: float) -> None:
-        self.drafted += drafted * len(accepted)
+    def count_round(self, drafted: list[int], accepted: list[int], target_seconds: float) -> None:
+        self.drafted += sum(drafted)
         self.accepted += sum(accepted)
         self.rounds += 1
         self.target_seconds += target_seconds

@@ -1,0 +1,58 @@
+"""The exceptions that decoding makes for single models. No other module of this package names a model."""
+
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from ....modeling_utils import PreTrainedModel
+
+
+class Quirk(Enum):
+    # It returns no cache, or cannot continue its own by several tokens at once.
+    NO_BLOCK_STEPS = auto()
+    # It can take back only its latest pass, which is enough for a draft and not for a target.
+    NO_STATE_HISTORY = auto()
+    # It writes several codebooks at each step.
+    CODEBOOKS = auto()
+    # It needs `pixel_values` at every step, although its signature does not say so.
+    NEEDS_AN_IMAGE = auto()
+    # It has no positions, only distances between tokens.
+    ALIBI = auto()
+    # Each of its experts takes only `expert_capacity` tokens of a pass.
+    EXPERT_CAPACITY = auto()
+    # With `is_moe`, its router mixes the scores of all tokens of a pass.
+    ROUTES_ACROSS_TOKENS = auto()
+    # It drafts from the target's keys and hidden states.
+    READS_THE_TARGETS_STATES = auto()
+
+
+# By `config.model_type`
+QUIRKS = {
+    "bloom": Quirk.ALIBI,
+    "blt": Quirk.NO_BLOCK_STEPS,
+    "cpmant": Quirk.NO_BLOCK_STEPS,
+    "doge": Quirk.ROUTES_ACROSS_TOKENS,
+    "gemma4_assistant": Quirk.READS_THE_TARGETS_STATES,
+    "gemma4_unified_assistant": Quirk.READS_THE_TARGETS_STATES,
+    "kosmos-2": Quirk.NEEDS_AN_IMAGE,
+    "kyutai_speech_to_text": Quirk.NO_BLOCK_STEPS,
+    "mpt": Quirk.ALIBI,
+    "musicgen": Quirk.CODEBOOKS,
+    "musicgen_decoder": Quirk.CODEBOOKS,
+    "musicgen_melody": Quirk.CODEBOOKS,
+    "musicgen_melody_decoder": Quirk.CODEBOOKS,
+    "openai-gpt": Quirk.NO_BLOCK_STEPS,
+    "prophetnet": Quirk.NO_BLOCK_STEPS,
+    "recurrent_gemma": Quirk.NO_BLOCK_STEPS,
+    "switch_transformers": Quirk.EXPERT_CAPACITY,
+    "xlm": Quirk.NO_BLOCK_STEPS,
+    "zamba": Quirk.NO_STATE_HISTORY,
+    "zaya": Quirk.NO_STATE_HISTORY,
+}
+
+
+def has_quirk(model: "PreTrainedModel", quirk: Quirk) -> bool:
+    """The model, or the language model inside it."""
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    return any(QUIRKS.get(config.model_type) is quirk for config in configs)

@@ -1,0 +1,1 @@
+"""The rules of drafting. They see no model and no cache."""

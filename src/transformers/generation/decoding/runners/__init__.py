@@ -1,0 +1,1 @@
+"""A model with its cache, for the target and the draft alike: how it steps, and how it goes back."""

@@ -1,1 +1,0 @@
-"""A model and its cache, forward by a block and back. Internal: nothing here is a public name."""
