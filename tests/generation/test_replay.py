@@ -20,8 +20,9 @@ from peft import LoraConfig, get_peft_model
 
 import simulated_gpus
 from transformers import DynamicCache, GenerationConfig, StaticCache, logging, pipeline
-from transformers.generation.decoding.graphs import failure, one_copy, shelf, slowdowns
-from transformers.generation.decoding.graphs.tape import Tape
+from transformers.generation.decoding.graphs import capacity, failure, key_views, obstacles, slowdowns
+from transformers.generation.decoding.graphs.capture import CapturedStep
+from transformers.generation.decoding.graphs.graph_cache import graph_cache_of
 from transformers.testing_utils import require_torch_gpu, require_torch_multi_gpu
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
@@ -55,9 +56,23 @@ SPARSE_ENCODER = {"encoder_sparse_step": 2}
 
 def counted(model):
     """Gives `model.passes()`, the number that ran Python since it was last called. A hook would rule replay out."""
-    calls, forward = [], model.forward
-    model.forward = functools.wraps(forward)(lambda *args, **kwargs: calls.append(None) or forward(*args, **kwargs))
-    model.passes = lambda: [len(calls), calls.clear()][0]
+    forward = model.forward
+    count = 0
+
+    @functools.wraps(forward)
+    def counting_forward(*args, **kwargs):
+        nonlocal count
+        count += 1
+        return forward(*args, **kwargs)
+
+    def passes():
+        nonlocal count
+        since_last_call = count
+        count = 0
+        return since_last_call
+
+    model.forward = counting_forward
+    model.passes = passes
     return model
 
 
@@ -70,7 +85,7 @@ def on_gpu(architecture, placement="cuda:0", **overrides):
 def warnings_of_replay():
     logging.get_logger().warning_once.cache_clear()
     seen = []
-    with mock.patch.object(logging.get_logger("transformers.generation.decoding.graphs.obstacles"), "warning", seen.append):
+    with mock.patch.object(obstacles.logger, "warning", seen.append):
         yield seen
 
 
@@ -116,14 +131,19 @@ def unseen_scale(states, settings):
 class ReplayTestCase(unittest.TestCase):
     def assert_exact(self, model, inputs=None, drafting=(), make_options=dict, reason=None, **options):
         """Returns the target's passes in Python. With `reason`, one warning must name it, and otherwise none come."""
-        inputs = on("cuda:0", tiny_inputs(model)) if inputs is None else inputs
-        plain, replayed = (OPTIONS | options | make_options() for _ in range(2))
+        if inputs is None:
+            inputs = on("cuda:0", tiny_inputs(model))
+        plain = OPTIONS | options | make_options()
+        replayed = OPTIONS | options | make_options()
         expected = generate(model, inputs, **plain)
         model.passes()
         with warnings_of_replay() as seen:
             output = generate(model, inputs, use_cuda_graph=True, **replayed, **dict(drafting))
-        self.assertEqual(len(seen), reason is not None, seen)
-        self.assertRegex("".join(seen), reason or "^$")
+        if reason is None:
+            self.assertEqual(seen, [])
+        else:
+            self.assertEqual(len(seen), 1, seen)
+            self.assertRegex(seen[0], reason)
         assert_same_output(output, expected)
         self.assertEqual(observed_calls(replayed), observed_calls(plain))
         return model.passes()
@@ -147,7 +167,8 @@ class PlainTest(ReplayTestCase):
 
     @parameterized.expand(costly_matrix(ARCHITECTURES, [3, 1]))
     def test_architecture(self, architecture, rows):
-        model = on_gpu(architecture, **SPARSE_ENCODER if architecture == "nllb_moe" else {})
+        overrides = SPARSE_ENCODER if architecture == "nllb_moe" else {}
+        model = on_gpu(architecture, **overrides)
         inputs = on("cuda:0", tiny_inputs(model, rows))
         self.assertEqual(self.assert_exact(model, inputs, **ALL_OUTPUTS), 6)
         self.assertEqual(self.assert_exact(model, on("cuda:0", tiny_inputs(model, rows, length=11)), **ALL_OUTPUTS), 2)
@@ -155,10 +176,12 @@ class PlainTest(ReplayTestCase):
     @parameterized.expand(sorted((GREEDY | SAMPLING).keys() - {"offloaded_cache", "output_flags", "guidance"}))
     def test_option(self, name):
         model = on_gpu("llama")
-        self.assert_exact(model, tiny_inputs(model, 2 - (name == "token_healing")), (), (GREEDY | SAMPLING)[name])
+        rows = 1 if name == "token_healing" else 2
+        self.assert_exact(model, tiny_inputs(model, rows), make_options=(GREEDY | SAMPLING)[name])
 
     def test_hidden_states_and_a_later_call(self):
-        model, options = on_gpu("llama"), OPTIONS | ALL_OUTPUTS | {"output_hidden_states": True}
+        model = on_gpu("llama")
+        options = OPTIONS | ALL_OUTPUTS | {"output_hidden_states": True}
         inputs = on("cuda:0", tiny_inputs(model))
         first = generate(model, inputs, use_cuda_graph=True, **options)
         generate(model, on("cuda:0", tiny_inputs(model, length=9)), use_cuda_graph=True, **options)
@@ -166,24 +189,25 @@ class PlainTest(ReplayTestCase):
 
     @parameterized.expand(product(["llama", "sliding", "hybrid"], [DynamicCache, StaticCache]))
     def test_a_passed_cache_goes_on_after_an_interrupt(self, architecture, kind):
-        model, results = on_gpu(architecture), []
+        model = on_gpu(architecture)
+        results = []
         for flag in (False, True):
-            cache, streamer = (
-                kind(config=model.config, **{"max_cache_len": 64} if kind is StaticCache else {}),
-                Interrupter(9),
-            )
+            size = {"max_cache_len": 64} if kind is StaticCache else {}
+            cache = kind(config=model.config, **size)
+            streamer = Interrupter(9)
             options = OPTIONS | {"cache": cache, "use_cuda_graph": flag, "disable_compile": True}
             with self.assertRaises(KeyboardInterrupt):
                 generate(model, tiny_inputs(model), streamer=streamer, **options)
-            ids = torch.tensor([streamer.seen[0][0] + [column[0] for column in streamer.seen[1:-1]]])
-            results.append(
-                [generate(model, next_turn(tiny_inputs(model), ids), **options).sequences, cache_contents(cache)]
-            )
+            prompt = streamer.seen[0][0]
+            new_tokens = [column[0] for column in streamer.seen[1:-1]]
+            ids = torch.tensor([prompt + new_tokens])
+            output = generate(model, next_turn(tiny_inputs(model), ids), **options)
+            results.append([output.sequences, cache_contents(cache)])
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
     def test_the_cache_grows_with_the_text(self):
         model = on_gpu("sliding", num_hidden_layers=1)
-        with mock.patch.multiple(shelf, HORIZON=8, SLACK=4):
+        with mock.patch.multiple(capacity, HORIZON=8, SLACK=4):
             self.assertLess(self.assert_exact(model, max_new_tokens=70), 30)
 
     def test_inference_mode_and_then_none(self):
@@ -193,14 +217,16 @@ class PlainTest(ReplayTestCase):
         self.assertEqual(self.assert_exact(model), 2)
 
     def test_through_a_saved_config_and_a_pipeline(self):
-        model, folder = on_gpu("llama"), scratch_folder()
+        model = on_gpu("llama")
+        folder = scratch_folder()
         write = functools.partial(pipeline, "text-generation", model=model, tokenizer=tiny_tokenizer(), device=0)
         options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
         expected = write()("a be", **options)
         GenerationConfig(use_cuda_graph=True).save_pretrained(folder)
         model.generation_config = GenerationConfig.from_pretrained(folder)
         model.passes()
-        self.assertEqual((write()("a be", **options), model.passes()), (expected, 6))
+        self.assertEqual(write()("a be", **options), expected)
+        self.assertEqual(model.passes(), 6)
 
 
 @require_torch_multi_gpu
@@ -224,14 +250,18 @@ class PlacementTest(ReplayTestCase):
         for _ in range(2):
             assistant.passes()
             passes = self.assert_exact(model, None, {"assistant_model": assistant}, reason=reason, max_new_tokens=40)
-        self.assertEqual((passes < 6, assistant.passes() < 6), (target != "offloaded", draft != "cpu"))
+        is_target_replayed = passes < 6
+        is_draft_replayed = assistant.passes() < 6
+        self.assertEqual(is_target_replayed, target != "offloaded")
+        self.assertEqual(is_draft_replayed, draft != "cpu")
 
 
 @require_torch_gpu
 class DraftTest(ReplayTestCase):
     @parameterized.expand(matrix(["llama", "sliding", "gpt2", "t5", "bart", "whisper"], [1, 3], [False, True]))
     def test_a_second_call_runs_little_python(self, architecture, rows, overlap):
-        model, draft = on_gpu(architecture), counted(blurred(shallow_model(architecture), 0.04).to("cuda:0"))
+        model = on_gpu(architecture)
+        draft = counted(blurred(shallow_model(architecture), 0.04).to("cuda:0"))
         drafting = {"assistant_model": draft, "assistant_overlap": overlap}
         for length in (8, 11):
             draft.passes()
@@ -256,7 +286,8 @@ class DraftTest(ReplayTestCase):
         model = on_gpu("llama")
         options = OPTIONS | {"assistant_model": on_gpu("llama"), "max_new_tokens": 24, "use_cuda_graph": True}
         stats = generate(model, tiny_inputs(model), **options, **settings).draft_stats
-        self.assertEqual((stats.rounds, stats.drafted), (24 // (length + 1), stats.rounds * length))
+        self.assertEqual(stats.rounds, 24 // (length + 1))
+        self.assertEqual(stats.drafted, stats.rounds * length)
 
     def test_a_recurrent_target_steps_aside(self):
         self.assert_exact(on_gpu("hybrid"), None, {"assistant_model": on_gpu("llama")}, reason="recurrent layers")
@@ -277,13 +308,15 @@ class ChangedModelTest(ReplayTestCase):
 
     def assert_follows(self, model, change, passes=6, **options):
         """The call after `change` has other logits than the one before, and those of plain decoding."""
-        inputs, options = on("cuda:0", tiny_inputs(model)), OPTIONS | {"output_logits": True} | options
+        inputs = on("cuda:0", tiny_inputs(model))
+        options = OPTIONS | {"output_logits": True} | options
         before = generate(model, inputs, use_cuda_graph=True, **options)
         change()
         model.passes()
         with warnings_of_replay() as seen:
             after = generate(model, inputs, use_cuda_graph=True, **options)
-        self.assertEqual((seen, model.passes()), ([], passes))
+        self.assertEqual(seen, [])
+        self.assertEqual(model.passes(), passes)
         self.assertFalse(torch.equal(after.logits[-1].double(), before.logits[-1].double()))
         assert_same_output(after, generate(model, inputs, **options))
 
@@ -300,7 +333,8 @@ class ChangedModelTest(ReplayTestCase):
         self.assertEqual(self.assert_exact(model.cpu().to("cuda:0"), **ALL_OUTPUTS), 5)
 
     def test_a_field_of_a_hook(self):
-        model, hook = on_gpu("llama"), Scale()
+        model = on_gpu("llama")
+        hook = Scale()
         add_hook_to_module(model.model.layers[0].mlp, hook)
         self.assert_follows(model, lambda: setattr(hook, "strength", 3.0))
 
@@ -312,19 +346,22 @@ class ChangedModelTest(ReplayTestCase):
         self.assert_follows(model, lambda: setattr(mlp, "act_fn", types.MethodType(lambda _, x: x.tanh(), mlp)))
 
     def test_a_change_that_shows_only_at_later_positions(self):
-        model, settings = on_gpu("llama"), Settings(strength=100)
+        model = on_gpu("llama")
+        settings = Settings(strength=100)
         rotary = model.model.rotary_emb.forward
         model.model.rotary_emb.forward = lambda x, position_ids: rotary(x, position_ids.clamp(max=settings.strength))
         self.assert_follows(model, lambda: setattr(settings, "strength", 15))
 
     def test_a_small_change_in_a_kernel_that_no_trace_shows(self):
-        model, settings = on_gpu("llama"), Settings()
+        model = on_gpu("llama")
+        settings = Settings()
         steer(model.model.norm, lambda states: unseen_scale(states, settings))
         self.assert_follows(model, lambda: setattr(settings, "strength", 1 + 1e-6))
 
     def test_a_change_that_shows_only_in_the_cache(self):
         """The state that a step leaves has no part in its own logits."""
-        model, settings = on_gpu("mamba"), Settings()
+        model = on_gpu("mamba")
+        settings = Settings()
 
         def fade(outputs):
             state = outputs.cache.layers[0].recurrent_states[0]
@@ -335,27 +372,28 @@ class ChangedModelTest(ReplayTestCase):
         self.assert_follows(model, lambda: setattr(settings, "strength", -1.0))
 
     def test_no_graph_is_played_over_a_tensor_that_has_gone(self):
-        model, settings = on_gpu("llama"), Settings(torch.ones((), device=0))
+        model = on_gpu("llama")
+        settings = Settings(torch.ones((), device=0))
         steer(model.model.norm, lambda states: states * settings.strength)
         self.assert_exact(model)
-        (old,) = shelf.shelf_of(model, "target").recordings.values()
+        (old,) = graph_cache_of(model, "target").recordings.values()
         settings.strength = settings.strength.clone()
-        with spy(Tape, "play") as play:
+        with spy(CapturedStep, "play") as play:
             self.assertEqual(self.assert_exact(model), 6)
-        self.assertNotIn(old._tape, [call.args[0] for call in play.call_args_list])
+        self.assertNotIn(old._captured, [call.args[0] for call in play.call_args_list])
 
     @parameterized.expand(["target", "draft"])
     def test_with_a_draft(self, changed):
-        models, settings = {"target": on_gpu("llama"), "draft": on_gpu("llama")}, Settings()
+        models = {"target": on_gpu("llama"), "draft": on_gpu("llama")}
+        settings = Settings()
         steer(models[changed].model.norm, lambda states: states * settings.strength)
         inputs = on("cuda:0", tiny_inputs(models["target"]))
         options = OPTIONS | {"assistant_model": models["draft"], "max_new_tokens": 21}
         options |= {"num_assistant_tokens": 3, "assistant_confidence_threshold": 0}
         generate(models["target"], inputs, use_cuda_graph=True, **options)
         settings.strength = -1.0
-        output, expected = (
-            generate(models["target"], inputs, use_cuda_graph=flag, **options) for flag in (True, False)
-        )
+        output = generate(models["target"], inputs, use_cuda_graph=True, **options)
+        expected = generate(models["target"], inputs, use_cuda_graph=False, **options)
         assert_same_tokens(output.sequences, expected.sequences)
         self.assertEqual(output.draft_stats.accepted, expected.draft_stats.accepted)
 
@@ -392,10 +430,11 @@ class ChangedModelTest(ReplayTestCase):
         self.assertEqual(self.assert_exact(model, **ALL_OUTPUTS), 6)
 
     def test_memory_is_bounded_and_freed_with_the_model(self):
-        generate(
-            on_gpu("llama"), {"input_ids": torch.tensor([[5]])}, use_cuda_graph=True, **OPTIONS
-        )  # cuBLAS keeps some
-        start, model, held = allocated(), tiny_model("llama", num_hidden_layers=1).to("cuda:0"), []
+        # cuBLAS keeps some memory after its first use.
+        generate(on_gpu("llama"), {"input_ids": torch.tensor([[5]])}, use_cuda_graph=True, **OPTIONS)
+        start = allocated()
+        model = tiny_model("llama", num_hidden_layers=1).to("cuda:0")
+        held = []
         for length in [200, 5, 330, 40, 90, 330]:
             generate(model, tiny_inputs(model, length=length), use_cuda_graph=True, **OPTIONS | {"max_new_tokens": 6})
             held.append(allocated())
@@ -403,7 +442,8 @@ class ChangedModelTest(ReplayTestCase):
         copy.deepcopy(model)
         reference = weakref.ref(model)
         del model
-        self.assertEqual((allocated(), reference()), (start, None))
+        self.assertEqual(allocated(), start)
+        self.assertIsNone(reference())
 
 
 @require_torch_gpu
@@ -414,7 +454,8 @@ class CostTest(ReplayTestCase):
         model = on_gpu("llama", num_hidden_layers=8, max_position_embeddings=2048, **heads)
         inputs = {"input_ids": torch.full((1, 1100), 5, device=0), "prefill_chunk_size": 220}
         size = 8 * 2 * model.config.hidden_size * 1100 * 4
-        start, peaks = allocated(), []
+        start = allocated()
+        peaks = []
         for flag in (False, True, True):
             torch.cuda.reset_peak_memory_stats(0)
             model.generate(**inputs, max_new_tokens=4, eos_token_id=None, use_cuda_graph=flag)
@@ -425,7 +466,7 @@ class CostTest(ReplayTestCase):
     def test_without_room_for_a_copy_the_caller_gets_the_static_cache(self):
         model = on_gpu("llama")
         inputs = on("cuda:0", tiny_inputs(model))
-        with mock.patch.object(one_copy, "unshare", side_effect=torch.OutOfMemoryError):
+        with mock.patch.object(key_views, "unshare", side_effect=torch.OutOfMemoryError):
             output = generate(model, inputs, use_cuda_graph=True, **OPTIONS)
         self.assertEqual(self.assert_exact(model, on("cuda:0", tiny_inputs(model, length=11))), 6)
         torch.testing.assert_close(
@@ -458,8 +499,9 @@ class CostTest(ReplayTestCase):
         self.assertEqual(self.assert_exact(model, reason=reason) == 6, reason is None)
 
     def test_a_failed_capture_is_seldom_tried_again(self):
-        model, tries = on_gpu("llama"), []
-        failing = mock.patch.object(Tape, "_record", side_effect=RuntimeError("spoilt"))
+        model = on_gpu("llama")
+        tries = []
+        failing = mock.patch.object(CapturedStep, "_capture", side_effect=RuntimeError("spoilt"))
         with failing as capture, mock.patch.object(failure, "CALLS_BETWEEN_TRIES", 2):
             for _ in range(4):
                 self.assert_exact(model, reason="failed with RuntimeError: spoilt", max_new_tokens=4)
@@ -470,7 +512,7 @@ class CostTest(ReplayTestCase):
     def test_a_capture_that_lacked_memory_waits_for_more(self):
         model = on_gpu("llama")
         with simulated_gpus.free_memory({0: 2**24}):
-            with mock.patch.object(Tape, "_record", side_effect=torch.OutOfMemoryError):
+            with mock.patch.object(CapturedStep, "_capture", side_effect=torch.OutOfMemoryError):
                 self.assert_exact(model, reason="OutOfMemoryError")
             self.assertEqual(self.assert_exact(model, reason="OutOfMemoryError"), 16)
         self.assertEqual(self.assert_exact(model), 6)
@@ -520,12 +562,17 @@ class RefusalTest(ReplayTestCase):
         self.assert_exact(model, reason="state in Python, in `model.norm.steps`")
 
     def test_hidden_state_fails_the_second_replay(self):
-        model, steps = on_gpu("llama"), []
+        model = on_gpu("llama")
+        steps = []
         model.model.norm.forward = lambda states: states.roll(len(steps), -1)
+
+        def count_step(ids, scores):
+            steps.append(None)
+            return scores
 
         def make_options():
             steps.clear()
-            return {"logits_processor": [lambda _, scores: steps.append(None) or scores]}
+            return {"logits_processor": [count_step]}
 
         self.assert_exact(model, make_options=make_options, reason="a replay gave other results")
 
@@ -544,7 +591,8 @@ class RefusalTest(ReplayTestCase):
         self.assert_exact(model, reason="14 positions", **ALL_OUTPUTS)
 
     def test_a_second_thread_does_without(self):
-        model, results = on_gpu("llama"), []
+        model = on_gpu("llama")
+        results = []
         call = functools.partial(model.generate, **tiny_inputs(model), **OPTIONS)
 
         def meanwhile(ids, scores):

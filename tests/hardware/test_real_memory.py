@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from transformers.generation.decoding.graphs.capture import CapturedStep
 from transformers.generation.decoding.graphs.obstacles import NotReplayable
 from transformers.generation.decoding.graphs.rehearsal import rehearse
-from transformers.generation.decoding.graphs.tape import Tape
 from transformers.placement.attention_kernels import fuses_grouped_queries
 from transformers.placement.offload import pages
 
@@ -28,15 +28,15 @@ def reserved():
     return torch.cuda.memory_reserved(GPU)
 
 
-def tape_of(step):
+def capture_of(step):
     step()
-    return Tape(step, [GPU])
+    return CapturedStep(step, [GPU])
 
 
-def test_a_tape_writes_to_no_memory_of_the_one_before_it():
+def test_a_captured_step_writes_to_no_memory_of_the_one_before_it():
     """Few rows over a long inner dimension make cuBLAS split its sums, which is when it uses its workspace."""
     states, weight = torch.ones(8, 16384, device=GPU), torch.ones(16384, 64, device=GPU)
-    first, second = (tape_of(lambda: states @ weight) for _ in range(2))
+    first, second = (capture_of(lambda: states @ weight) for _ in range(2))
     del first
     reserved()
     canaries = [torch.zeros(16 * MIB, dtype=torch.uint8, device=GPU) for _ in range(16)]
@@ -48,17 +48,17 @@ def test_a_capture_gets_the_memory_that_torch_has_cached():
     limit = reserved() + 320 * MIB
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(GPU)[1], GPU)
     try:
-        tape = tape_of(lambda: torch.ones(256 * MIB, dtype=torch.uint8, device=GPU)[-1] + 1)
+        captured = capture_of(lambda: torch.ones(256 * MIB, dtype=torch.uint8, device=GPU)[-1] + 1)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, GPU)
-    tape.play()
-    assert tape.outputs.item() == 2
+    captured.play()
+    assert captured.outputs.item() == 2
 
 
 def test_a_spoilt_capture_leaks_nothing():
     before = reserved()
     with pytest.raises(RuntimeError):
-        tape_of(lambda: torch.ones(256 * MIB, dtype=torch.uint8, device=GPU)[0].item())
+        capture_of(lambda: torch.ones(256 * MIB, dtype=torch.uint8, device=GPU)[0].item())
     assert reserved() - before < 64 * MIB
     assert torch.rand(1, device=GPU).isfinite().all()
 

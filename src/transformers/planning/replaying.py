@@ -2,7 +2,7 @@
 
 import sys
 
-from ..generation.decoding.graphs.shelf import SLACK, capacity_for, rounded
+from ..generation.decoding.graphs.capacity import capacity_for, cross_capacity_for
 from .layer_memory import FLOAT32, SCORE_COPIES, LayerMemory
 from .workload import Workload
 
@@ -23,7 +23,7 @@ def capacity(length: int) -> int:
 def static_cache(layer: LayerMemory, length: int) -> int:
     """For one row. The keys of full attention lie in the static cache alone, and all else is held in both caches."""
     shared = length if layer.window is None else 0
-    encoded = layer.encoder_length or rounded(length + SLACK // 2)
+    encoded = layer.encoder_length or cross_capacity_for(length)
     return (
         layer.key_values * (capacity(length) - shared) + layer.cross_key_values * encoded + STATE_COPIES * layer.state
     )

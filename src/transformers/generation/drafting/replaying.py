@@ -4,10 +4,9 @@ import sys
 from typing import Any
 
 from ..configuration_utils import GenerationConfig, GenerationMode
-from ..decoding.graphs.mirror import cache_obstacle
-from ..decoding.graphs.obstacles import obstacle, warn
+from ..decoding.graphs.graph_cache import graph_cache_of as shelf_of
+from ..decoding.graphs.obstacles import cache_obstacle, obstacle, warn
 from ..decoding.graphs.session import Replay
-from ..decoding.graphs.shelf import shelf_of
 from ..originals import is_from_library, is_original
 from ..stepping.limits import position_limits
 from .settings import call_settings

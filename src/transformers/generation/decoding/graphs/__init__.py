@@ -1,1 +1,5 @@
-"""Decoding steps as CUDA graphs, for `use_cuda_graph=True`. Internal: nothing here is a public name."""
+"""
+Decoding steps as CUDA graphs, for `use_cuda_graph=True`. Internal: nothing here is a public name.
+
+Start with `session.py`. `docs/replay.md` says what each module does.
+"""

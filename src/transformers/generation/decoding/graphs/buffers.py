@@ -1,113 +1,192 @@
 """A graph reads its inputs at fixed addresses, in fixed shapes. These are its buffers, and how they are filled."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable, MutableMapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from ....cache_utils import Cache
 from ....utils import ModelOutput
-from .fingerprint import PLAIN
-from .mirror import Mirror
+from .fingerprint import CONSTANT_TYPES
 from .obstacles import NotReplayable
+from .static_cache import ReplayStaticCache
 
 
 class Step(NamedTuple):
     """
-    With `tables`, `inputs` serve many steps: the mask and the inputs of those names are whole, and reach `beyond`
-    this step's end. Otherwise they are this step's alone.
+    The inputs of one decoding step.
+
+    A table is an input with one column for each token of the text, such as the positions. With `tables`, the same
+    `inputs` serve many steps, and the graph picks its own columns. Otherwise they are this step's alone.
     """
 
     inputs: dict[str, Any]
-    overrides: dict[str, Any]
-    ids: torch.Tensor
+    overrides: dict[str, Any]  # they take precedence over `inputs`
+    ids: torch.Tensor  # the new tokens
     ids_name: str
     mask_name: str
-    tables: tuple[str, ...] | None = None
-    beyond: int = 0
+    tables: tuple[str, ...] | None = None  # the names of those inputs
+    beyond: int = 0  # how many columns the tables and the mask have after this step's end
 
 
-class _Leaf(NamedTuple):
-    name: str
-    place: int  # among the leaves of that input
-    kind: str  # "exact", "columns" of the cache, or "encoded" and padded
+class BufferSpec(NamedTuple):
+    """Describes the buffer for one tensor among a step's inputs."""
+
+    name: str  # of the input
+    leaf_index: int  # among the leaves of that input
+    # "exact" has the tensor's shape, "columns" the static cache's capacity, and "encoder" its cross capacity.
+    kind: Literal["exact", "columns", "encoder"]
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
 
-class Layout:
-    """Steps with the same `key` can share a graph."""
+Buffers: TypeAlias = dict[BufferSpec, torch.Tensor]
+# Steps with equal keys can share a graph.
+GraphKey: TypeAlias = tuple[Hashable, ...]
 
-    def __init__(self, step: Step, cache: Any, mirror: Mirror, takes_mask: bool) -> None:
-        self.step, self._mirror, self.tensors = step, mirror, dict[_Leaf, torch.Tensor]()
-        self._trees: dict[str, tuple[list[Any], Any]] = {}
+# Stands for the cache among the leaves of an input.
+_CACHE = object()
+
+
+class _FlatInput(NamedTuple):
+    leaves: list[Hashable]  # each is a `BufferSpec`, `_CACHE` or a constant
+    structure: TreeSpec
+
+
+class StepInputs:
+    """A step's inputs, taken apart into constants, which a graph bakes in, and tensors, which go through buffers."""
+
+    def __init__(self, step: Step, cache: Cache, static_cache: ReplayStaticCache, takes_mask: bool) -> None:
+        self.step = step
+        self._static_cache = static_cache
+        self._tables = step.tables or ()
+        self._tensors: dict[BufferSpec, torch.Tensor] = {}
+        self._flat_inputs: dict[str, _FlatInput] = {}
+        for name, value in self._complete_inputs(takes_mask).items():
+            self._flat_inputs[name] = self._flatten(name, value, cache)
+        described = [(name, *flat.leaves) for name, flat in self._flat_inputs.items()]
+        self.key: GraphKey = (step.tables, *described)
+
+    def allocate_buffers(self, shared: MutableMapping[BufferSpec, torch.Tensor]) -> Buffers:
+        """Takes them from `shared`, the buffers of the other graphs, and adds those that it lacks."""
+        buffers = {}
+        for spec in self._tensors:
+            buffer = shared.get(spec)
+            if buffer is None:
+                with torch.inference_mode(False):
+                    buffer = torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+                shared[spec] = buffer
+            buffers[spec] = buffer
+        return buffers
+
+    def write(self, buffers: Buffers, last_written: dict[BufferSpec, torch.Tensor], step_end: int) -> None:
+        """Copies the tensors into `buffers`. Those that serve many steps are noted in `last_written`, and go once."""
+        for spec, tensor in self._tensors.items():
+            buffer = buffers[spec]
+            if spec.kind == "exact" and spec.name != "encoder_outputs":
+                buffer.copy_(tensor)
+                continue
+            if last_written.get(spec) is tensor:
+                continue
+            last_written[spec] = tensor
+            if spec.kind == "columns":
+                _write_columns(buffer, tensor, tensor_end=step_end + self.step.beyond)
+            else:
+                _write_padded(buffer, tensor)
+
+    def ids_buffer(self, buffers: Buffers) -> torch.Tensor:
+        spec = self._flat_inputs[self.step.ids_name].leaves[0]
+        assert isinstance(spec, BufferSpec)
+        return buffers[spec]
+
+    def model_kwargs(self, buffers: Buffers) -> dict[str, Any]:
+        """The inputs, rebuilt over `buffers`. It runs inside the graph, so the host need not pick a step's columns."""
+        kwargs = {}
+        for name, flat in self._flat_inputs.items():
+            values = [self._value_of(leaf, buffers) for leaf in flat.leaves]
+            kwargs[name] = tree_unflatten(values, flat.structure)
+        for name in self._tables:
+            table = kwargs[name]
+            count = kwargs[self.step.ids_name].shape[-1]
+            offsets = torch.arange(count, device=table.device)
+            columns = offsets + self._static_cache.position.to(table.device)
+            kwargs[name] = table.index_select(-1, columns)
+        return kwargs
+
+    def _complete_inputs(self, takes_mask: bool) -> dict[str, Any]:
+        """All inputs of the step, with the masks that a static cache needs."""
+        step = self.step
         inputs = step.inputs | step.overrides | {step.ids_name: step.ids}
         inputs.pop("tokenizer", None)  # it is meant for stop strings, and only falls through to the forward
-        if mirror.cross_length and inputs.get("attention_mask") is None:
-            inputs["attention_mask"] = step.ids.new_ones(inputs["encoder_outputs"][0].shape[:2])
-        if takes_mask and inputs.get(step.mask_name) is None:  # or some models make one as long as the text
+        if self._static_cache.cross_capacity and inputs.get("attention_mask") is None:
+            encoder_states = inputs["encoder_outputs"][0]
+            inputs["attention_mask"] = step.ids.new_ones(encoder_states.shape[:2])
+        # Without a mask, some models make one as long as the text.
+        if takes_mask and inputs.get(step.mask_name) is None:
             inputs[step.mask_name] = step.ids.new_ones(len(step.ids), 1)
-        for name, value in inputs.items():
-            if name == "encoder_outputs" and isinstance(value, ModelOutput):  # the decoder reads none of these
-                value = type(value)(**{key: each for key, each in value.items() if not isinstance(each, tuple)})
-            leaves, tree = tree_flatten(value)
-            self._trees[name] = [self._describe(name, *each, cache) for each in enumerate(leaves)], tree
-        self.key = step.tables, *((name, *leaves) for name, (leaves, _) in self._trees.items())
+        encoder_outputs = inputs.get("encoder_outputs")
+        if isinstance(encoder_outputs, ModelOutput):
+            inputs["encoder_outputs"] = _without_layer_outputs(encoder_outputs)
+        return inputs
 
-    def _describe(self, name: str, index: int, value: Any, cache: Any) -> Any:
-        if value is cache:
-            return Mirror
-        if isinstance(value, PLAIN):
-            return value
-        if not isinstance(value, torch.Tensor):
-            raise NotReplayable(f"it keeps state in Python, in its input `{name}`")
-        kind, shape = "exact", list(value.shape)
-        if name in (self.step.tables or ()) or (name == self.step.mask_name and value.ndim == 2):
-            kind, shape[-1] = "columns", self._mirror.capacity
-        elif self._mirror.cross_length and name in ("encoder_outputs", "attention_mask"):
-            kind, shape[1] = "encoded", self._mirror.cross_length
-        leaf = _Leaf(name, index, kind, tuple(shape), value.dtype, value.device)
-        self.tensors[leaf] = value
+    def _flatten(self, name: str, value: object, cache: Cache) -> _FlatInput:
+        """Describes each leaf of one input, and notes its tensors."""
+        leaves, structure = tree_flatten(value)
+        described: list[Hashable] = []
+        for index, leaf in enumerate(leaves):
+            if leaf is cache:
+                described.append(_CACHE)
+            elif isinstance(leaf, CONSTANT_TYPES):
+                described.append(leaf)
+            elif isinstance(leaf, torch.Tensor):
+                spec = self._buffer_spec(name, index, leaf)
+                self._tensors[spec] = leaf
+                described.append(spec)
+            else:
+                raise NotReplayable(f"it keeps state in Python, in its input `{name}`")
+        return _FlatInput(described, structure)
+
+    def _buffer_spec(self, name: str, leaf_index: int, tensor: torch.Tensor) -> BufferSpec:
+        shape = list(tensor.shape)
+        is_padding_mask = name == self.step.mask_name and tensor.ndim == 2
+        kind: Literal["exact", "columns", "encoder"] = "exact"
+        if name in self._tables or is_padding_mask:
+            kind = "columns"
+            shape[-1] = self._static_cache.capacity
+        elif self._static_cache.cross_capacity and name in ("encoder_outputs", "attention_mask"):
+            kind = "encoder"
+            shape[1] = self._static_cache.cross_capacity
+        return BufferSpec(name, leaf_index, kind, tuple(shape), tensor.dtype, tensor.device)
+
+    def _value_of(self, leaf: Hashable, buffers: Buffers) -> object:
+        if leaf is _CACHE:
+            return self._static_cache.model_input
+        if isinstance(leaf, BufferSpec):
+            return buffers[leaf]
         return leaf
 
-    def buffers(self, shared: Any) -> dict[_Leaf, torch.Tensor]:
-        """`shared` has those of the mirror's other graphs."""
-        with torch.inference_mode(False):
-            new = {
-                leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
-                for leaf in self.tensors
-                if leaf not in shared
-            }
-        shared.update(new)
-        return {leaf: shared[leaf] for leaf in self.tensors}
 
-    def write(self, buffers: dict[_Leaf, torch.Tensor], written: dict[_Leaf, torch.Tensor], end: int) -> None:
-        """The step ends at column `end`. `written` has what this call last put into each buffer."""
-        for leaf, value in self.tensors.items():
-            buffer = buffers[leaf]
-            if leaf.kind == "exact" and leaf.name != "encoder_outputs":
-                buffer.copy_(value)
-            elif written.get(leaf) is not value:
-                written[leaf] = value
-                if leaf.kind == "columns":  # a mask's later columns are hidden by causality
-                    last = end + self.step.beyond
-                    first, stop = max(last - value.shape[-1], 0), min(last, leaf.shape[-1])
-                    start = first - (last - value.shape[-1])
-                    buffer.fill_(1)[..., first:stop].copy_(value[..., start : start + max(stop - first, 0)])
-                else:
-                    buffer.zero_()[tuple(map(slice, value.shape))].copy_(value)
+def _without_layer_outputs(encoder_outputs: ModelOutput) -> ModelOutput:
+    """Drops the tuples with a tensor for each layer of the encoder, which no decoder reads."""
+    fields = {name: value for name, value in encoder_outputs.items() if not isinstance(value, tuple)}
+    return type(encoder_outputs)(**fields)
 
-    def ids_buffer(self, buffers: dict[_Leaf, torch.Tensor]) -> torch.Tensor:
-        return buffers[self._trees[self.step.ids_name][0][0]]
 
-    def inputs(self, buffers: dict[_Leaf, torch.Tensor]) -> dict[str, Any]:
-        """Part of the graph: it takes the step's columns from the tables, so that the host need not."""
-        inputs = {}
-        for name, (leaves, tree) in self._trees.items():
-            values = [self._mirror.cache if leaf is Mirror else buffers.get(leaf, leaf) for leaf in leaves]
-            inputs[name] = tree_unflatten(values, tree)
-        for name in self.step.tables or ():
-            table, count = inputs[name], inputs[self.step.ids_name].shape[-1]
-            columns = torch.arange(count, device=table.device) + self._mirror.position.to(table.device)
-            inputs[name] = table.index_select(-1, columns)
-        return inputs
+def _write_columns(buffer: torch.Tensor, tensor: torch.Tensor, tensor_end: int) -> None:
+    """Places `tensor` so that it ends at column `tensor_end`, and cuts off what then lies outside `buffer`."""
+    tensor_start = tensor_end - tensor.shape[-1]
+    start = max(tensor_start, 0)
+    stop = min(tensor_end, buffer.shape[-1])
+    width = max(stop - start, 0)
+    skipped = start - tensor_start
+    buffer.fill_(1)  # a mask's later columns are hidden by causality
+    buffer[..., start:stop].copy_(tensor[..., skipped : skipped + width])
+
+
+def _write_padded(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Places `tensor` at the start of each dimension, and zeros after it."""
+    corner = tuple(slice(size) for size in tensor.shape)
+    buffer.zero_()
+    buffer[corner].copy_(tensor)

@@ -1,9 +1,10 @@
 """A capture that failed, so that the next calls do not pay for the same failure."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
+from .cache_layers import LayerLayout
 from .fingerprint import Fingerprint
 
 
@@ -13,21 +14,32 @@ CALLS_BETWEEN_TRIES = 32
 MORE_ROOM = 1.5
 
 
+class Attempt(NamedTuple):
+    """The circumstances in which a call began to replay."""
+
+    cache_layout: list[LayerLayout]
+    room_per_token: list[float]  # on each GPU
+
+
 class Failure:
-    def __init__(self, reason: str, model: Fingerprint, cache_layout: Any, rooms: list[float] | None) -> None:
-        """`rooms` is from `room_per_token`, if it was memory that ran out."""
+    def __init__(self, reason: str, model: Fingerprint, attempt: Attempt, lacked_memory: bool) -> None:
         self.reason = reason
         self._model = model
-        self._cache_layout = cache_layout
-        self._rooms = rooms
-        self._calls = 0
+        self._attempt = attempt
+        self._lacked_memory = lacked_memory
+        self._calls_since = 0
 
-    def would_recur(self, model: Fingerprint, cache_layout: Any, rooms: list[float]) -> bool:
-        """Asked once in each call."""
-        self._calls += 1
-        if self._calls > CALLS_BETWEEN_TRIES or model != self._model or cache_layout != self._cache_layout:
+    def would_recur(self, model: Fingerprint, attempt: Attempt) -> bool:
+        """Whether `attempt` is bound to fail alike. It counts the calls, so ask once in each."""
+        self._calls_since += 1
+        if self._calls_since > CALLS_BETWEEN_TRIES:
             return False
-        return self._rooms is None or all(now <= MORE_ROOM * then for now, then in zip(rooms, self._rooms))
+        if model != self._model or attempt.cache_layout != self._attempt.cache_layout:
+            return False
+        if not self._lacked_memory:
+            return True
+        rooms = zip(attempt.room_per_token, self._attempt.room_per_token)
+        return all(now <= MORE_ROOM * then for now, then in rooms)
 
 
 def room_per_token(gpus: list[torch.device], capacity: int) -> list[float]:
@@ -35,5 +47,6 @@ def room_per_token(gpus: list[torch.device], capacity: int) -> list[float]:
     rooms = []
     for gpu in gpus:
         cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-        rooms.append((torch.cuda.mem_get_info(gpu)[0] + cached) / capacity)
+        free, _ = torch.cuda.mem_get_info(gpu)
+        rooms.append((free + cached) / capacity)
     return rooms

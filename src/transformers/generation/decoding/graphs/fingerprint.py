@@ -7,11 +7,12 @@ tensors that have left the addresses where a graph would read them.
 
 import weakref
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
+from ....cache_utils import Cache
 from ....placement.hooks import EXPERT_CACHE
 from ....placement.offload.watching import unnoticed
 
@@ -19,23 +20,28 @@ from ....placement.offload.watching import unnoticed
 # What every module has for torch's bookkeeping, and what no `forward` reads.
 IGNORED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
 IGNORED |= {"generation_config", "_cached_continuous_batching_manager", EXPERT_CACHE}
-PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Objects are opened down to this depth, such as a chain of hooks and then each hook.
 MAX_DEPTH = 2
 
+# Where and how a kernel reads a tensor. It is only ever compared.
+Address: TypeAlias = tuple[object, ...]
+
 
 class Fingerprint(NamedTuple):
-    attributes: dict[str, Any]  # by name
-    addresses: list[Any]  # of the modules' tensors on GPUs
+    attributes: dict[str, object]  # by name
+    addresses: list[Address]  # of the modules' tensors on GPUs
 
     def first_difference(self, other: "Fingerprint") -> str | None:
         """The name of an attribute that the two do not have alike."""
-        ours, theirs = self.attributes, other.attributes
-        return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
+        for name in self.attributes | other.attributes:
+            if self.attributes.get(name) != other.attributes.get(name):
+                return name
+        return None
 
 
-def fingerprint(model: nn.Module, cache: Any = None) -> Fingerprint:
-    """With `cache`, also of what the model may keep on that, beside the layers."""
+def fingerprint(model: nn.Module, cache: Cache | None = None) -> Fingerprint:
+    """Notes the attributes of all modules. With `cache`, also what the model keeps on that, beside the layers."""
     freezer = _Freezer()
     attributes = {}
     for path, module in model.named_modules():
@@ -48,10 +54,11 @@ def fingerprint(model: nn.Module, cache: Any = None) -> Fingerprint:
     return Fingerprint(attributes, freezer.addresses)
 
 
-def address_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Where and how a kernel reads it. A quantized weight may be a wrapper around other tensors."""
+def address_of(tensor: torch.Tensor) -> Address:
+    """A quantized weight may be a wrapper around other tensors, and then has the addresses of those."""
     if hasattr(tensor, "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        part_names = tensor.__tensor_flatten__()[0]
+        parts = [getattr(tensor, name) for name in part_names]
         return tuple(address_of(part) for part in parts if isinstance(part, torch.Tensor))
     with unnoticed():
         return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
@@ -61,22 +68,25 @@ class _Freezer:
     """Turns values into ones that can be compared later, and that keep no tensor or model alive."""
 
     def __init__(self) -> None:
-        self.addresses: list[Any] = []
+        self.addresses: list[Address] = []
         self._opened: set[int] = set()
 
-    def freeze(self, value: Any, depth: int = 0) -> Any:
-        if isinstance(value, PLAIN):
-            return value if value == value else "nan"
+    def freeze(self, value: object, depth: int = 0) -> object:
+        if isinstance(value, CONSTANT_TYPES):
+            is_nan = value != value
+            return "nan" if is_nan else value
         if isinstance(value, torch.Tensor):
             address = address_of(value)
             if value.is_cuda:
                 self.addresses.append(address)
-            return address, None if value.is_inference() else value._version
+            version = None if value.is_inference() else value._version
+            return address, version
         if isinstance(value, dict):
             return [(key, self.freeze(item, depth)) for key, item in list(value.items())]
         if isinstance(value, (list, tuple, set, frozenset)):
             return [self.freeze(item, depth) for item in value]
-        identity = _Identity(value) if type(value).__weakrefoffset__ else id(value)
+        takes_weak_references = type(value).__weakrefoffset__ != 0
+        identity = _Identity(value) if takes_weak_references else id(value)
         is_data = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType)
         if not is_data or depth == MAX_DEPTH or id(value) in self._opened:
             return identity
@@ -87,8 +97,11 @@ class _Freezer:
 class _Identity:
     """Equal for the same object. It does not keep that alive, and is not fooled when its address is used again."""
 
-    def __init__(self, value: Any) -> None:
-        self.target = weakref.ref(value)
+    def __init__(self, value: object) -> None:
+        self._reference = weakref.ref(value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.target() is other.target() is not None
+        if not isinstance(other, _Identity):
+            return False
+        value = self._reference()
+        return value is not None and value is other._reference()

@@ -1,27 +1,64 @@
-"""Why a model cannot be replayed, as far as that is known before it runs."""
+"""Why a model or its cache cannot be replayed, as far as that is known before it runs."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from torch import nn
 from torch.nn.modules import module as torch_module
 
+from ....cache_utils import (
+    Cache,
+    DummyLayer,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionAndStaticFullAttentionLayer,
+    LinearAttentionAndStaticSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 from ....placement.expert_cache.attachment import why_the_host_waits
 from ....placement.hooks import compute_devices
 from ....utils import logging
+from .cache_layers import cross_attention_cache, self_attention_cache
+
+
+if TYPE_CHECKING:
+    from ....modeling_utils import PreTrainedModel
 
 
 logger = logging.get_logger(__name__)
+
+KNOWN_LAYERS = {
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionAndStaticFullAttentionLayer,
+    LinearAttentionAndStaticSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+}
+WINDOW_MASK_FUNCTIONS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 
 
 class NotReplayable(Exception):
     """Its text is the reason."""
 
 
-def warn(model: Any, reason: str) -> None:
+def warn(model: nn.Module, reason: str) -> None:
     logger.warning_once(f"`use_cuda_graph` is ignored for {type(model).__name__}: {reason}.")
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: "PreTrainedModel") -> str | None:
+    """Why the model cannot be replayed, or None."""
     if not any(device.type == "cuda" for device in compute_devices(model)):
         return "it is on no CUDA GPU"
     if getattr(model, "_device_mesh", None) is not None:
@@ -39,17 +76,46 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def masks_by_window(model: Any) -> bool:
-    """Whether the mask keeps a sliding window. Some models leave that to their cache, but a mirror has all keys."""
-    names = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
-    homes = {
-        kind.__module__ for module in model.modules() if hasattr(module, "config") for kind in type(module).__mro__
-    }
-    homes = {home for home in homes if not home.startswith("transformers.") or ".models." in home}
-    return any(names & vars(sys.modules[home]).keys() for home in homes if home in sys.modules)
+def cache_obstacle(cache: Cache | None) -> str | None:
+    """Why no static cache can take the contents of `cache`, or None."""
+    if cache is None:
+        return "it has no static cache, or `use_cache` is off"
+    if reason := _attention_cache_obstacle(self_attention_cache(cache)):
+        return reason
+    cross_attention = cross_attention_cache(cache)
+    if cross_attention is None:
+        return None
+    return _attention_cache_obstacle(cross_attention)
 
 
-def _module_obstacle(module: Any, name: str) -> str | None:
+def masks_by_window(model: nn.Module) -> bool:
+    """Whether the mask keeps a sliding window. Some models leave that to their cache, but ours has all keys."""
+    classes = {cls for module in model.modules() if hasattr(module, "config") for cls in type(module).__mro__}
+    return any(_imports_window_mask(cls.__module__) for cls in classes)
+
+
+def _imports_window_mask(module_name: str) -> bool:
+    """Whether this Python module is a model's own code, and has a function that masks by a window."""
+    is_common_code = module_name.startswith("transformers.") and ".models." not in module_name
+    if is_common_code or module_name not in sys.modules:
+        return False
+    return not WINDOW_MASK_FUNCTIONS.isdisjoint(vars(sys.modules[module_name]))
+
+
+def _attention_cache_obstacle(cache: Cache) -> str | None:
+    if getattr(cache, "offloading", False):  # a model's own kind of cache may lack it
+        return f"it has no static cache for an offloading {type(cache).__name__}"
+    if type(cache) not in (DynamicCache, StaticCache):
+        return f"it has no static cache for {type(cache).__name__}"
+    for layer in cache.layers:
+        if type(layer) not in KNOWN_LAYERS:
+            return f"it has no static cache for {type(layer).__name__}"
+        if isinstance(layer, LinearAttentionLayer) and layer.record_past:
+            return "to take drafted tokens back, its recurrent layers keep state in Python"
+    return None
+
+
+def _module_obstacle(module: nn.Module, name: str) -> str | None:
     if any(weight is not None and not weight.is_cuda for weight in module._parameters.values()):
         return f"{name} is on the CPU or offloaded"
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
@@ -62,10 +128,12 @@ def _module_obstacle(module: Any, name: str) -> str | None:
     return None
 
 
-def _is_harmless(hook: Any) -> bool:
+def _is_harmless(hook: Callable[..., object]) -> bool:
     """Whether it is one of the libraries' own hooks that change no value."""
-    home, name = getattr(hook, "__module__", None) or "", getattr(hook, "__name__", "")
-    if home == "transformers.utils.output_capturing":  # hidden states become outputs of the graph
+    module_name = getattr(hook, "__module__", None) or ""
+    name = getattr(hook, "__name__", "")
+    if module_name == "transformers.utils.output_capturing":  # hidden states become outputs of the graph
         return True
     # Gradient checkpointing leaves this on the embeddings, and `generate()` computes no gradients.
-    return home.partition(".")[0] in ("transformers", "peft", "trl") and name.startswith("make_inputs_require_grad")
+    package, _, _ = module_name.partition(".")
+    return package in ("transformers", "peft", "trl") and name.startswith("make_inputs_require_grad")

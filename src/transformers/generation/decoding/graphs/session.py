@@ -1,323 +1,280 @@
 """
-Replay for one model in one call. `_step` is the whole algorithm.
+Replay for one model in one call. `Replay._step` is the whole algorithm.
 
-No graph gives a step's result before it has equalled a real step of the same call.
+A step is run in one of four ways:
+
+- plain: by the model's Python on the call's own cache, as without replay;
+- recorded: plain, and then captured as a graph;
+- checked: by the model's Python on the static cache, and then by the graph, which must do the same;
+- played: by the graph alone. No graph is played before it has passed a check in the same call.
 """
 
 import inspect
 import weakref
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
+from ....cache_utils import Cache
 from ....placement.hooks import compute_devices
-from . import one_copy
-from .buffers import Layout, Step
+from ....utils import ModelOutput
+from .buffers import GraphKey, Step, StepInputs
+from .call_state import CallState, LoadedStep
 from .expert_caches import ExpertCaches
-from .failure import Failure, room_per_token
 from .fingerprint import Fingerprint, fingerprint
-from .mirror import Loan, halves, has_keys
-from .obstacles import NotReplayable, masks_by_window, warn
-from .recording import REPLAY_DIFFERS, Recording
-from .shelf import MAX_GRAPHS, Shelf, capacity_for
-from .slowdowns import slowdown
+from .graph_cache import GraphCache
+from .key_sharing import KeySharing
+from .obstacles import NotReplayable, warn
+from .provider import StaticCacheProvider
+from .recording import REPLAY_DIFFERS, Addresses, Recording
+from .redirect import CacheRedirect
 
 
-# So many kinds of input for one number of tokens show that the inputs change shape as the text grows.
-MAX_LAYOUTS = 4
+if TYPE_CHECKING:
+    from ....modeling_utils import PreTrainedModel
+
+
+PlainPass: TypeAlias = Callable[[], ModelOutput]
 
 
 class Replay:
-    def __init__(self, model: Any, shelf: Shelf, max_positions: int, max_length: int) -> None:
-        self._model, self._shelf, self._max_positions, self._max_length = model, shelf, max_positions, max_length
-        self.is_on, self._is_torn = True, False
-        self._gpus = sorted(compute_devices(model), key=lambda gpu: (gpu != model.device, gpu.index))
-        self._parameters = inspect.signature(model.forward).parameters
-        self._expert_caches = ExpertCaches(model)
-        self._loan: Loan | None = None
-        self._release: Any = None
-        self._layers: list[Any] = []  # of the call's cache, which may be views of the mirror
-        self._judged: set[tuple[int, int]] = set()  # the counts and capacities at which replay pays
-        self._attempt: tuple[Any, list[float]] | None = None  # the cache's layout, and the room for its mirror
-        self._forget_mirror()
+    """
+    Runs the passes of `model` in one call. Once `is_on` is false, the caller runs them itself.
 
-    def prefill(self, cache: Any, plain: Callable[[], Any]) -> Any:
-        """Runs `plain`, the prompt's pass. Its keys go into the mirror of an earlier call, if there is one."""
-        self._unshare()
-        if self._release is None and not self._take_shelf():
+    `max_positions` is the model's limit on the length of a text, and `max_length` is the call's.
+    """
+
+    def __init__(self, model: "PreTrainedModel", graph_cache: GraphCache, max_positions: int, max_length: int) -> None:
+        self.is_on = True
+        self._model = model
+        self._graph_cache = graph_cache
+        self._max_length = max_length
+        # A capture starts on the first, which is the model's own.
+        self._gpus = sorted(compute_devices(model), key=lambda gpu: (gpu != model.device, gpu.index))
+        self._forward_parameters = inspect.signature(model.forward).parameters
+        self._expert_caches = ExpertCaches(model)
+        self._call = CallState()
+        self._key_sharing = KeySharing(graph_cache, self._call)
+        self._provider = StaticCacheProvider(model, graph_cache, self._call, self._gpus, max_positions)
+        self._redirect: CacheRedirect | None = None
+        self._unlock: Callable[[], object] | None = None  # set once this call has locked the graph cache
+        # True while the cache's contents and its length disagree, so that it stays true after an interrupt there.
+        self._is_cache_torn = False
+
+    def prefill(self, cache: Cache, plain: PlainPass) -> ModelOutput:
+        """Runs `plain`, the prompt's pass. Its keys go into the static cache of an earlier call, if there is one."""
+        self._key_sharing.unshare()
+        if not self._lock_graph_cache():
             return plain()
         return self._run_plain(cache, plain)
 
-    def step(self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]) -> Any:
-        """Feeds the last `count` of `length` tokens. `plain` would do so without replay."""
+    def step(
+        self, cache: Cache, count: int, length: int, describe: Callable[[], Step], plain: PlainPass
+    ) -> ModelOutput:
+        """Feeds the last `count` of `length` tokens. `describe` gives the inputs, and `plain` runs without replay."""
         with self._expert_caches.step():
             return self._step(cache, count, length, describe, plain)
 
-    def _step(
-        self, cache: Any, count: int, length: int, describe: Callable[[], Step], plain: Callable[[], Any]
-    ) -> Any:
-        try:
-            loan = self._borrow(cache, count, self._max_length - length)
-            layout, recording = self._load(describe(), loan, count)
-            if recording is not None and recording.is_recorded and not recording.is_trusted:
-                if (outputs := self._check(layout, recording, loan, count)) is not None:
-                    return outputs
-                recording = self._load(layout.step, loan, count)[1] if self.is_on else None  # to record it anew
-        except Exception as error:
-            self._give_up(error)
-            recording = None
-        if recording is not None and recording.is_trusted:
-            return self._play(loan, recording, count)
-        self.give_back()
-        if recording is None:
-            return self._run_plain(cache, plain)
-        return self._record(layout, recording, loan, count, plain)
-
-    def step_without_graph(self, cache: Any, plain: Callable[[], Any]) -> Any:
-        """For a shape that is not worth a graph."""
+    def step_without_graph(self, cache: Cache, plain: PlainPass) -> ModelOutput:
+        """Runs `plain`, a step whose shape is not worth a graph."""
         self.give_back()
         return self._run_plain(cache, plain)
 
     def give_back(self, copies_back: bool = True) -> None:
-        """Makes the call's cache its own again."""
-        loan, self._loan = self._loan, None
-        if loan is not None:
-            was_torn, self._is_torn = self._is_torn, True
-            loan.end(copies_back)
-            self._is_torn = was_torn
+        """Gives the call's cache its own layers again. With `copies_back`, they get what replayed steps have added."""
+        redirect = self._redirect
+        if redirect is None:
+            return
+        self._redirect = None
+        was_torn = self._is_cache_torn
+        self._is_cache_torn = True
+        redirect.end(copies_back)
+        self._is_cache_torn = was_torn
 
     def close(self, keeps_cache: bool) -> bool:
-        """Returns whether the cache is whole. An interrupt inside a replay can tear recurrent states."""
+        """Ends the call, and returns whether its cache is whole. An interrupted replay can tear recurrent states."""
         self.is_on = False
         try:
-            self.give_back(keeps_cache)
+            self.give_back(copies_back=keeps_cache)
         finally:
             if keeps_cache:
-                self._unshare()
-        if self._release is not None:
-            self._release()
-        self._layers = []
-        self._forget_mirror()
-        return not self._is_torn
+                self._key_sharing.unshare()
+        if self._unlock is not None:
+            self._unlock()
+        self._key_sharing.forget()
+        self._call.clear()
+        return not self._is_cache_torn
 
-    def _take_shelf(self) -> bool:
-        if not self._shelf.in_use.acquire(blocking=False):
+    def _step(
+        self, cache: Cache, count: int, length: int, describe: Callable[[], Step], plain: PlainPass
+    ) -> ModelOutput:
+        try:
+            redirect = self._redirect_cache(cache, count, tokens_left=self._max_length - length)
+            loaded = self._load(describe(), redirect, count)
+            if loaded is not None and loaded.recording.needs_check:
+                outputs = self._check(loaded, redirect, count)
+                if outputs is not None:
+                    return outputs
+                # The graph was stale and is gone. Unless that has ended replay, the step gets a new recording.
+                loaded = self._load(loaded.inputs.step, redirect, count) if self.is_on else None
+        except Exception as error:
+            self._give_up(error)
+            loaded = None
+
+        if loaded is None:
+            return self.step_without_graph(cache, plain)
+        if loaded.recording.is_trusted:
+            return self._play(loaded.recording, redirect, count)
+        return self._record(loaded, redirect, count, plain)
+
+    def _lock_graph_cache(self) -> bool:
+        """Returns whether this call holds the lock, which it takes if that is free."""
+        if self._unlock is not None:
+            return True
+        if not self._graph_cache.in_use.acquire(blocking=False):
             return False
-        self._release = weakref.finalize(self, self._shelf.in_use.release)
-        for recording in self._shelf.recordings.values():
-            recording.distrust()
+        self._unlock = weakref.finalize(self, self._graph_cache.in_use.release)
+        self._graph_cache.distrust_all()
         return True
 
-    def _run_plain(self, cache: Any, plain: Callable[[], Any]) -> Any:
-        """Each layer's keys move into the mirror as soon as the pass has made them."""
-        if not self.is_on or self._shelf.mirror is None:
-            return plain()
-        half, _ = halves(cache)
-        self._layers = getattr(half, "layers", [])
-        with one_copy.after_each_update(half, self._share):
-            return plain()
-
-    def _share(self, index: int) -> None:
-        layer, mirror = self._layers[index], self._shelf.mirror
-        if mirror is None or not one_copy.can_share(layer):
-            return
-        if index < len(mirror.layers) and one_copy.fits(layer, mirror.layers[index]):
-            one_copy.share(layer, mirror.layers[index])
-        else:  # the next step would replace it anyway
-            self._forget_mirror()
-            self._shelf.clear()
-
-    def _unshare(self) -> None:
-        """Gives the call's cache a copy of what it has in the mirror. Where that fails, it keeps the mirror's own."""
-        if not self._layers or self._shelf.mirror is None:
-            return
-        try:
-            for layer, twin in zip(self._layers, self._shelf.mirror.layers):
-                one_copy.unshare(layer, twin)
-        except BaseException as error:
-            self._forget_mirror()
-            self._shelf.clear()
-            if not isinstance(error, torch.OutOfMemoryError):
-                raise
-
-    def _borrow(self, cache: Any, count: int, left: int) -> Loan:
-        if self._release is None and not self._take_shelf():
+    def _redirect_cache(self, cache: Cache, count: int, tokens_left: int) -> CacheRedirect:
+        """Redirects `cache`, and sees to a static cache with room for `count` more tokens."""
+        if not self._lock_graph_cache():
             raise NotReplayable("its graphs are in use by another thread or an outer call")
-        loan = self._loan
-        if loan is None or loan.mirror is None or loan.length + count > loan.mirror.capacity:
+        redirect = self._redirect
+        if redirect is None or not redirect.has_room_for(count):
             self.give_back()
-            loan = self._loan = Loan(cache)
-            self._layers = loan.layers
-            self._fit_mirror(loan, count, left)
-        self._require_gain(loan, count, self._shelf.mirror.capacity)
-        return loan
+            redirect = CacheRedirect(cache)
+            self._redirect = redirect
+            self._key_sharing.track(redirect.layers)
+            self._provider.provide(redirect, count, tokens_left)
+        self._provider.require_gain(redirect, count, self._graph_cache.static_cache.capacity)
+        return redirect
 
-    def _fit_mirror(self, loan: Loan, count: int, left: int) -> None:
-        end = loan.length + count
-        if end > self._max_positions:
-            raise NotReplayable(f"the text has passed its {self._max_positions} positions")
-        if any(getattr(layer, "is_sliding", False) for layer in loan.layers) and not masks_by_window(self._model):
-            raise NotReplayable("it leaves its sliding window to a cache that counts in Python")
-        capacity = capacity_for(end, end + left, self._max_positions)
-        cross_length = self._cross_length(loan)
-        if self._attempt is None:
-            self._attempt = loan.layout(), room_per_token(self._gpus, capacity)
-            failure = self._shelf.failure
-            if failure is not None and failure.would_recur(fingerprint(self._model), *self._attempt):
-                raise NotReplayable(failure.reason)
-            self._shelf.failure = None
-        if not self._shelf.fits(loan, end, capacity, cross_length) or self._is_too_long(loan, count, capacity):
-            self._require_gain(loan, count, capacity)
-            self._forget_mirror()
-            self._shelf.build(loan, capacity, cross_length)
-            self._shelf.watch(self._model.parameters())
+    def _load(self, step: Step, redirect: CacheRedirect, count: int) -> LoadedStep | None:
+        """Puts the cache and the inputs where the step's graph reads them. Returns None if it gets no graph yet."""
+        if redirect.static_cache is not None:
+            loaded = self._call.load_ids_only(step, count)
+            if loaded is not None:
+                return loaded
 
-    def _is_too_long(self, loan: Loan, count: int, capacity: int) -> bool:
-        """Whether the mirror of an earlier, longer call would make replay lose, where one of `capacity` may not."""
-        kept = self._shelf.mirror.capacity
-        if kept <= capacity or self._judged:
-            return False
-        return slowdown(self._model, loan, count, kept) is not None
+        static_cache = self._graph_cache.static_cache
+        takes_mask = step.mask_name in self._forward_parameters
+        inputs = StepInputs(step, redirect.cache, static_cache, takes_mask)
+        recording = self._graph_cache.recordings.get(inputs.key)
+        if recording is None:
+            if not self._call.is_worth_recording(inputs.key, count):
+                return None
+            buffers = inputs.allocate_buffers(self._graph_cache.buffers)
+            recording = Recording(static_cache, buffers, self._compute_dtype())
+        if redirect.static_cache is None:
+            redirect.move_into(static_cache)
+        return self._call.load(inputs, recording, count, step_end=redirect.length + count)
 
-    def _require_gain(self, loan: Loan, count: int, capacity: int) -> None:
-        if (count, capacity) not in self._judged:
-            if reason := slowdown(self._model, loan, count, capacity):
-                raise NotReplayable(reason)
-            self._judged.add((count, capacity))
+    def _run_plain(self, cache: Cache, plain: PlainPass) -> ModelOutput:
+        if not self.is_on:
+            return plain()
+        return self._key_sharing.run(cache, plain)
 
-    def _load(self, step: Step, loan: Loan, count: int) -> tuple[Any, Any]:
-        """Finds the step's recording, if it gets one, and puts the cache and the inputs where that reads them."""
-        inputs, overrides, recording, ids = self._ready.get(count, (None, None, None, None))
-        if inputs is step.inputs and overrides == step.overrides and loan.mirror is not None:
-            ids.copy_(step.ids)
-            return None, recording
-        layout = Layout(step, loan.cache, self._shelf.mirror, step.mask_name in self._parameters)
-        if (recording := self._shelf.recordings.get(layout.key) or self._new_recording(layout, count)) is not None:
-            if loan.mirror is None:
-                loan.fill(self._shelf.mirror)
-            layout.write(recording.buffers, self._written, loan.length + count)
-            if recording.is_trusted and step.tables is not None:
-                self._ready[count] = step.inputs, step.overrides, recording, layout.ids_buffer(recording.buffers)
-        return layout, recording
-
-    def _new_recording(self, layout: Layout, count: int) -> Recording | None:
-        """Only when a call meets a shape again. Those of its last rounds come once."""
-        if layout.key not in self._met:
-            self._met.add(layout.key)
-            self._layouts[count] += 1
-            if self._layouts[count] == MAX_LAYOUTS:
-                raise NotReplayable("its inputs change shape as the text grows")
-            return None
-        if len(self._new) == MAX_GRAPHS:
-            return None
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else self._model.dtype
-        return Recording(self._shelf.mirror, layout.buffers(self._shelf.buffers), dtype)
-
-    def _check(self, layout: Layout, recording: Recording, loan: Loan, count: int) -> Any:
-        """Holds a graph to a real step, and returns the step's outputs. None if it was stale and no step was taken."""
-        mirror, columns = self._shelf.mirror, slice(loan.length, loan.length + count)
-        before = fingerprint(self._model, mirror.cache)
-        if self._addresses(before) != recording.addresses:
-            self._discard(layout, "its weights moved in the middle of a call")
-            return None
-        start_over = mirror.bookmark(columns)
-        is_taken = False
+    def _record(self, loaded: LoadedStep, redirect: CacheRedirect, count: int, plain: PlainPass) -> ModelOutput:
+        """Takes the step plainly, and then captures it on the static cache, which is still at the step's start."""
+        inputs, recording = loaded
+        self.give_back()
+        before = fingerprint(self._model, redirect.cache)
+        outputs = self._run_plain(redirect.cache, plain)
         try:
-            real = recording.run_for_real(self._model, layout, columns)
-            # Such a step has to stand, as a second one would move that state once too often.
-            state = before.first_difference(fingerprint(self._model, mirror.cache))
-            if state is None:
-                start_over()
-            is_taken = state is not None or recording.check(real, columns, is_new=layout.key in self._new)
-        finally:
-            if not is_taken:
-                start_over()
-        if not is_taken:
-            self._discard(layout, REPLAY_DIFFERS)
-            return None
-        self._is_torn = bool(mirror.states)
-        loan.advance(count)
-        self._is_torn = False
-        self._held[layout.key] = real.storages
-        if state is not None:
-            self._discard(layout, f"it keeps state in Python, in `{state}`")
-        return recording.model_output(real.outputs, loan.cache)
-
-    def _discard(self, layout: Layout, reason: str) -> None:
-        """If a graph of an earlier call is stale, so are the others. A new one would fail again, for `reason`."""
-        if layout.key in self._new:
-            self._give_up(NotReplayable(reason))
-            return
-        self._shelf.drop_untrusted()
-        self._met.add(layout.key)
-        self._written.clear()
-
-    def _addresses(self, model: Fingerprint) -> Any:
-        """Also of what only compiled extensions read, which no trace shows. Graphs keep to their stream, too."""
-        return model.addresses, [torch.cuda.current_stream(gpu) for gpu in self._gpus]
-
-    def _play(self, loan: Loan, recording: Recording, count: int) -> Any:
-        mirror = self._shelf.mirror
-        mirror.seek(loan.length)
-        self._is_torn = bool(mirror.states)
-        outputs = recording.play(loan.cache)
-        loan.advance(count)
-        mirror.arrive(loan.length)
-        self._is_torn = False
-        return outputs
-
-    def _record(self, layout: Layout, recording: Recording, loan: Loan, count: int, plain: Callable[[], Any]) -> Any:
-        before = fingerprint(self._model, loan.cache)
-        expected = self._run_plain(loan.cache, plain)
-        try:
-            # Known before any trial, which would move that state once too often.
-            if name := before.first_difference(fingerprint(self._model, loan.cache)):
-                raise NotReplayable(f"it keeps state in Python, in `{name}`")
-            if self._shelf.mirror is not loan.mirror:
+            # This is known before any trial, which would move such state once too often.
+            if changed := before.first_difference(fingerprint(self._model, redirect.cache)):
+                raise NotReplayable(f"it keeps state in Python, in `{changed}`")
+            if not self._graph_cache.has_static_cache:  # the plain step's keys did not fit into it
                 raise NotReplayable("it has no static cache, as a step changes the shape of its keys")
-            recording.addresses = self._addresses(before)
-            recording.record(self._model, layout, self._gpus, slice(loan.length, loan.length + count), expected)
+            columns = redirect.next_columns(count)
+            recording.record(self._model, inputs, self._gpus, columns, self._addresses(before), expected=outputs)
         except Exception as error:
             self._give_up(error)
         else:
-            self._shelf.add(layout.key, recording)
-            self._shelf.watch(self._model.parameters())
-            self._new.add(layout.key)
-            self._written.clear()  # an old recording may have gone, and its buffers with it
-            self._ready.clear()
-        return expected
+            self._graph_cache.add(inputs.key, recording)
+            self._graph_cache.clear_when_freed(self._model.parameters())
+            self._call.note_recorded(inputs.key)
+        return outputs
+
+    def _check(self, loaded: LoadedStep, redirect: CacheRedirect, count: int) -> ModelOutput | None:
+        """Compares a graph with a real step, and returns that step's outputs. If it is stale, no step is taken."""
+        inputs, recording = loaded
+        static_cache = self._graph_cache.static_cache
+        before = fingerprint(self._model, static_cache.model_input)
+        if self._addresses(before) != recording.addresses:
+            self._discard(inputs.key, "its weights moved in the middle of a call")
+            return None
+
+        columns = redirect.next_columns(count)
+        undo_step = static_cache.begin_trial(columns)
+        is_step_taken = False
+        try:
+            real = recording.run_for_real(self._model, inputs, columns)
+            changed = before.first_difference(fingerprint(self._model, static_cache.model_input))
+            if changed is None:
+                undo_step()
+                is_step_taken = recording.check(real, columns, is_new=self._call.has_recorded(inputs.key))
+            else:
+                # The real step has moved state in Python. It counts, as a second one would move that once too often.
+                is_step_taken = True
+        finally:
+            if not is_step_taken:
+                undo_step()
+        if not is_step_taken:
+            self._discard(inputs.key, REPLAY_DIFFERS)
+            return None
+
+        self._is_cache_torn = bool(static_cache.recurrent_states)
+        redirect.advance(count)
+        self._is_cache_torn = False
+        self._call.keep_alive(inputs.key, real.storages)
+        if changed is not None:
+            self._discard(inputs.key, f"it keeps state in Python, in `{changed}`")
+        return recording.model_output(real.outputs, redirect.cache)
+
+    def _play(self, recording: Recording, redirect: CacheRedirect, count: int) -> ModelOutput:
+        static_cache = self._graph_cache.static_cache
+        static_cache.begin_step(redirect.length)
+        # Keys past the cache's length are ignored, but a recurrent state is overwritten.
+        self._is_cache_torn = bool(static_cache.recurrent_states)
+        outputs = recording.play(redirect.cache)
+        redirect.advance(count)
+        static_cache.end_step(redirect.length)
+        self._is_cache_torn = False
+        return outputs
+
+    def _discard(self, key: GraphKey, reason: str) -> None:
+        """Drops a graph that has failed its check."""
+        if self._call.has_recorded(key):
+            self._give_up(NotReplayable(reason))  # a new one would fail again
+        else:
+            self._graph_cache.drop_untrusted()  # the other graphs of earlier calls are stale too
+            self._call.note_stale(key)
 
     def _give_up(self, error: Exception) -> None:
+        """Ends replay for this call, frees the graphs, and warns with the reason."""
         self.is_on = False
         self.give_back()
-        if self._release is not None:
-            self._shelf.clear()
-        self._layers = []
-        self._forget_mirror()
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        if self._unlock is not None:
+            self._graph_cache.clear()
+        self._key_sharing.forget()
+        self._call.clear()
+
+        first_line, _, _ = str(error).strip().partition("\n")
+        reason = first_line.rstrip(".")
         if not isinstance(error, NotReplayable):
             reason = f"a trial on a static cache failed with {type(error).__name__}: {reason}"
-            self._remember(reason, lacked_memory=isinstance(error, torch.OutOfMemoryError))
+            self._provider.remember_failure(reason, lacked_memory=isinstance(error, torch.OutOfMemoryError))
         warn(self._model, reason)
 
-    def _remember(self, reason: str, lacked_memory: bool) -> None:
-        if self._attempt is not None:
-            cache_layout, rooms = self._attempt
-            rooms_that_lacked = rooms if lacked_memory else None
-            self._shelf.failure = Failure(reason, fingerprint(self._model), cache_layout, rooms_that_lacked)
+    def _addresses(self, model: Fingerprint) -> Addresses:
+        streams = [torch.cuda.current_stream(gpu) for gpu in self._gpus]
+        return Addresses(model.addresses, streams)
 
-    def _forget_mirror(self) -> None:
-        self._met, self._layouts = set[Any](), Counter[int]()
-        self._new: set[Any] = set()  # the keys of the graphs that this call recorded
-        self._written: dict[Any, torch.Tensor] = {}
-        self._ready: dict[int, tuple[Any, ...]] = {}
-        # What the trusted graphs read stays allocated until the call ends, whatever becomes of the model.
-        self._held: dict[Any, list[Any]] = {}
-
-    def _cross_length(self, loan: Loan) -> int:
-        """The encoder's length if a mask can hide padding after it, or else 0."""
-        model, lengths = self._model, {layer.keys.shape[2] for layer in loan.cross_layers if has_keys(layer)}
-        is_text = len(lengths) == 1 and model.config.is_encoder_decoder and model.main_input_name == "input_ids"
-        return lengths.pop() if is_text and "attention_mask" in self._parameters else 0
+    def _compute_dtype(self) -> torch.dtype:
+        if torch.is_autocast_enabled("cuda"):
+            return torch.get_autocast_dtype("cuda")
+        return self._model.dtype

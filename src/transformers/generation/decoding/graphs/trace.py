@@ -7,29 +7,33 @@ hide, such as a limit that the text has not reached yet, and shows it before a g
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
-from .fingerprint import address_of
-from .tape import METADATA
+from .fingerprint import Address, address_of
+from .torch_calls import METADATA, name_of
+
+
+Result = TypeVar("Result")
 
 
 class Trace(NamedTuple):
-    calls: list[Any]
-    addresses: list[Any]  # of the tensors that the step read and did not make
+    calls: list[object]
+    addresses: list[Address | None]  # of the tensors that the step read and did not make
 
 
 class Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[Any] = []
-        self._made: dict[int, tuple[weakref.ref, Any]] = {}  # by id: the tensor, and which result of which call
-        self._read: list[tuple[weakref.ref, Any]] = []  # the storage, and the address
+        self._calls: list[object] = []
+        # By id: a tensor that the step made, and which result of which call it is
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], tuple[int, int]]] = {}
+        self._read: list[tuple[weakref.ref[torch.UntypedStorage], Address]] = []
 
-    def run(self, step: Callable[[], Any]) -> Any:
+    def run(self, step: Callable[[], Result]) -> Result:
         with self:
             return step()
 
@@ -37,33 +41,39 @@ class Tracer(TorchFunctionMode):
         """What has been freed since was made in the step after all, by code that no mode sees, such as TorchScript."""
         return Trace(self._calls, [None if storage() is None else address for storage, address in self._read])
 
-    def storages(self) -> list[Any]:
+    def storages(self) -> list[torch.UntypedStorage | None]:
         """The memory that the step read and did not make."""
         return [storage() for storage, _ in self._read]
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
             return result
-        if getattr(func, "__name__", "") in METADATA and not isinstance(result, torch.Tensor):
+        if name_of(func) in METADATA and not isinstance(result, torch.Tensor):
             return result
         self._calls.append((func, self._describe(args), self._describe(list(kwargs.items()))))
-        for place, value in enumerate(result if isinstance(result, (list, tuple)) else [result]):
+        results = result if isinstance(result, (list, tuple)) else [result]
+        for index, value in enumerate(results):
             if isinstance(value, torch.Tensor):
-                self._made[id(value)] = weakref.ref(value), (len(self._calls), place)
+                origin = (len(self._calls), index)
+                self._made[id(value)] = (weakref.ref(value), origin)
         return result
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> object:
+        """Describes a constant by its value, and a tensor by the call that made it. Notes any other as read."""
         if isinstance(value, (list, tuple)):
             return [self._describe(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return repr(value)
         if value.is_cpu and value.numel() == 1:  # a kernel takes it as a constant
             return repr(value.item())
-        tensor, origin = self._made.get(id(value), (None, None))
-        if tensor is not None and tensor() is value:
-            return origin
+        if id(value) in self._made:
+            reference, origin = self._made[id(value)]
+            if reference() is value:  # or else the id has been used again
+                return origin
         self._read.append((weakref.ref(value.untyped_storage()), address_of(value)))
         return None
 
