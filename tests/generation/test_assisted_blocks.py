@@ -9,7 +9,7 @@ import torch
 from parameterized import parameterized
 
 from transformers import BitsAndBytesConfig, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
-from transformers.generation.drafting.proposers import choice
+from transformers.generation.decoding import entry
 from transformers.testing_utils import require_bitsandbytes, require_peft, require_torch
 
 from ..placement_utils import (
@@ -38,7 +38,7 @@ def in_8_bits(model, threshold):
 @pytest.mark.cpu_only
 class BlockTest(ExactnessTestCase):
     def assert_steps_aside(self, model, inputs, drafting, reason):
-        with mock.patch.object(choice.logger, "warning_once") as warning:
+        with mock.patch.object(entry.logger, "warning_once") as warning:
             self.assert_exact(model, inputs, drafting)
         warning.assert_called_once()
         self.assertIn(reason, warning.call_args.args[0])

@@ -80,8 +80,8 @@ class MatchRecord:
     """
     How often a match goes on for one more token, by its length.
 
-    Before any evidence, one of m tokens does so with the chance m / (m + 3). Each new token is evidence, whether or not
-    anything was proposed. Lengths with the same number of bits share theirs.
+    Before any evidence, one of m tokens does so with the chance m / (m + 3). Each new token is evidence, whether or
+    not anything was proposed. Lengths with the same number of bits share theirs.
     """
 
     def __init__(self) -> None:
