@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 
 import pytest
 
@@ -30,6 +31,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if NEEDS_GPTQMODEL.search(item.nodeid):
             item.add_marker("downstream")
+
+
+@pytest.fixture(autouse=True)
+def cheap_drafts(request, monkeypatch):
+    """A tiny draft costs as much as its tiny target. The default schedule would leave it alone, and test nothing."""
+    assembly = sys.modules.get("transformers.generation.decoding.engines.assembly")
+    if assembly is not None and not request.node.get_closest_marker("true_costs"):
+        costs = assembly.ModelledCosts
+        monkeypatch.setattr(assembly, "ModelledCosts", lambda *_: costs(lambda drafted: 1 + 0.02 * drafted, 0.05))
 
 
 def pytest_collection_finish():

@@ -2,18 +2,23 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import parametrize, prune
 
 from transformers import LogitsProcessorList
+from transformers.generation.decoding.graphs.recording import Recording
+from transformers.placement import moves
 from transformers.placement.expert_cache import slots
 from transformers.placement.expert_cache.attachment import caches_in
 
 from ..matrices import matrix
 from ..placement_utils import reloaded, tiny_model
 from .utils import (
+    EXPERTS,
     IDS,
     IN_RAM,
     LAYERS,
@@ -119,18 +124,26 @@ def test_a_view_that_was_taken_earlier(route):
     assert fetched(model, lambda: logits(model, IDS[:, :1])) == 0
 
 
+def edit_after_a_refused_move(model):
+    with pytest.raises(ValueError, match="too small"):
+        model.set_device_map(IN_RAM, expert_cache=100)
+    weight_of(model).data.mul_(-3)
+
+
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
-def test_changed_in_the_middle_of_a_call(use_cuda_graph):
-    def answer(model):
+@pytest.mark.parametrize("change", [CHANGES["through .data"], assign_data, edit_after_a_refused_move])
+def test_changed_in_the_middle_of_a_call(change, use_cuda_graph):
+    def answer(model, use_cuda_graph=False):
         def editing(ids, scores):
             if ids.shape[1] == IDS.shape[1] + 6:
-                weight_of(model).data.mul_(-3)
+                change(model)
             return scores
 
         options = {"logits_processor": LogitsProcessorList([editing]), "use_cuda_graph": use_cuda_graph}
         return model.generate(IDS.to(0), **OPTIONS, **options).tolist()
 
-    assert answer(cached(mixture(), 16)) == answer(mixture().to(0)) != mixture().generate(IDS, **OPTIONS).tolist()
+    expected = answer(mixture().to(0))
+    assert answer(cached(mixture(), 16), use_cuda_graph) == expected != mixture().generate(IDS, **OPTIONS).tolist()
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
@@ -157,6 +170,21 @@ def test_an_interrupt_before_the_copy():
     with mock.patch.object(slots, "copy_rows", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         logits(model, IDS[:, :1])
     assert_same_logits(model, mixture().to(0))
+
+
+def test_an_error_before_the_copy_that_replay_survives():
+    model, reference = cached(mixture(), 2), mixture().to(0)
+    run_for_real = Recording.run_for_real
+
+    def failing(*args):
+        with mock.patch.object(slots, "copy_rows", side_effect=torch.OutOfMemoryError):
+            return run_for_real(*args)
+
+    options = OPTIONS | {"output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(Recording, "run_for_real", autospec=True, side_effect=failing) as check:
+        actual = model.generate(IDS.to(0), **options, use_cuda_graph=True)
+    assert check.called
+    torch.testing.assert_close(actual.logits, reference.generate(IDS.to(0), **options).logits, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("route", ["kernel", "disk"])
@@ -207,3 +235,66 @@ def test_moves(route):
     model.set_device_map(IN_RAM)
     assert not caches_in(model) and type(weight_of(model)) is torch.nn.Parameter
     assert_same_logits(model, reference)
+
+
+def prune_weights(block):
+    prune.l1_unstructured(block.experts, "down_proj", amount=0.3)
+
+
+def parametrize_weights(block):
+    for name in ("gate_up_proj", "down_proj"):
+        parametrize.register_parametrization(block.experts, name, torch.nn.Tanh())
+
+
+def keep_experts(numbers, block):
+    for module, name in [(block.experts, "gate_up_proj"), (block.experts, "down_proj"), (block.gate, "weight")]:
+        rows = torch.stack([getattr(module, name).detach()[number] for number in numbers])
+        scales = torch.linspace(0.5, 1.5, len(rows), device=rows.device).view(-1, *[1] * (rows.ndim - 1))
+        setattr(module, name, torch.nn.Parameter(rows * scales))
+    block.experts.num_experts = block.gate.num_experts = len(numbers)
+
+
+SURGERIES = {
+    "pruned": prune_weights,
+    "parametrized": parametrize_weights,
+    "a counter": lambda block: block.experts.register_buffer("calls", torch.zeros((), device=0)),
+    "fewer experts": partial(keep_experts, range(EXPERTS // 2)),
+    "more experts": partial(keep_experts, [*range(EXPERTS)] * 2),
+}
+
+
+@pytest.mark.parametrize("surgery", SURGERIES)
+def test_experts_that_change_their_layout(surgery):
+    model, reference = cached(mixture()), mixture().to(0)
+    logits(model)
+    for each in (model, reference):
+        SURGERIES[surgery](each.model.layers[0].mlp)
+    with logged_warnings() as warnings:
+        assert_same_logits(model, reference)
+    assert any("not cached" in text for text in warnings) == ("experts" not in surgery)
+    expected = reference.generate(IDS.to(0), **OPTIONS)
+    assert model.generate(IDS, **OPTIONS, use_cuda_graph=True).tolist() == expected.tolist()
+
+
+def test_accelerate_takes_experts_to_another_gpu():
+    from accelerate import dispatch_model
+
+    model, reference = cached(mixture()), mixture().to(0)
+    logits(model)
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    dispatch_model(model, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
+    assert list(caches_in(model)) == experts_in(model)[:1]
+    with logged_warnings() as warnings:
+        answer = model.generate(IDS.to(0), **OPTIONS, use_cuda_graph=True)
+    assert answer.tolist() == reference.generate(IDS.to(0), **OPTIONS).tolist()
+    assert not warnings and type(weight_of(model)) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("size", [0, "1MB"])
+def test_an_interrupted_move_leaves_separate_experts_their_own_hooks(size):
+    device_map = {"": 0, "model.decoder.layers.*.ffn.experts": "cpu"}
+    model = reloaded(tiny_model("nllb_moe", decoder_sparse_step=1), device_map=device_map, expert_cache=size)
+    before = [dict(module._forward_pre_hooks) for module in model.modules()]
+    with mock.patch.object(moves, "record_map", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.set_device_map(device_map, expert_cache="2MB")
+    assert [dict(module._forward_pre_hooks) for module in model.modules()] == before

@@ -108,8 +108,8 @@ class BatchTest(ExactnessTestCase):
 
     def test_other_drafts_refuse_a_batch(self):
         model = tiny_model("llama")
-        with count_forwards(model) as passes, self.assertRaisesRegex(ValueError, "a batch needs an `assistant_model`"):
-            generate(model, tiny_inputs(model, 2), prompt_lookup_num_tokens=2, max_new_tokens=3)
+        with count_forwards(model) as passes, self.assertRaisesRegex(ValueError, "a batch needs lookup, or an"):
+            generate(model, tiny_inputs(model, 2), assistant_early_exit=2, max_new_tokens=3)
         self.assertEqual(passes, [])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 from pathlib import Path
 from unittest import mock
@@ -12,8 +13,12 @@ import pytest
 import torch
 
 import simulated_gpus
+from sweep import tiny_configs
+from sweep.entries import entries
 from transformers import BitsAndBytesConfig, set_seed
 from transformers.integrations import finegrained_fp8
+from transformers.placement.offload.disk import is_on_disk
+from transformers.placement.offload.pinned import is_pinned
 
 from ..generation.test_replay import warnings_of_replay
 from ..matrices import costly_matrix
@@ -122,6 +127,74 @@ def test_moved_after_use(name):
     assert not IS_SIMULATED or gpu_bytes() == before
 
 
+AFTER_THE_CPU = {
+    "moved": lambda model: model.to(1),
+    "offloaded": lambda model: model.set_device_map(**PLACEMENTS["RAM"]),
+    "saved": lambda model: formats.load(formats.saved(model), device_map=0),
+    "dequantized": lambda model: model.dequantize(),
+}
+
+
+@pytest.mark.parametrize("step", AFTER_THE_CPU)
+@pytest.mark.parametrize("name", ["bitsandbytes NF4", "bitsandbytes FP4, nested"])
+def test_after_use_on_the_cpu(name, step):
+    """With AVX-512, that repacks the weights, and rounds their scales."""
+    model = loaded(name)
+    expected = logits(model)
+    logits(model.cpu())
+    assert (logits(AFTER_THE_CPU[step](model)) - expected).norm() / expected.norm() < 0.03
+
+
+def with_lora(model, **settings):
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "down_proj"], **settings))
+    set_seed(0)
+    for name, weight in adapted.named_parameters():
+        if "lora_A" in name or "lora_B" in name:
+            weight.data.copy_(torch.randn(weight.shape) / 20)
+    return adapted.eval()
+
+
+def relative_error(actual, expected):
+    return (actual - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("name", ["bitsandbytes NF4", "bitsandbytes FP4, nested"])
+def test_merged_after_use_on_the_cpu(name, use_dora):
+    expected = logits(with_lora(loaded(name), use_dora=use_dora).merge_and_unload())
+    logits(model := loaded(name).cpu())
+    logits(adapted := with_lora(model, use_dora=use_dora))
+    merged = adapted.merge_and_unload()
+    assert relative_error(logits(merged), expected) < 0.2  # rounded scales tip some values over
+    attention = merged.model.layers[0].self_attn
+    assert attention.v_proj.support_avx512bf16_for_cpu == attention.q_proj.support_avx512bf16_for_cpu
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_hqq_merged(placement):
+    def places(model):
+        return {
+            name: (weight.device, is_on_disk(weight), is_pinned(weight)) for name, weight in model.named_parameters()
+        }
+
+    expected = logits(with_lora(loaded("HQQ")).merge_and_unload())
+    before = places(model := loaded("HQQ", placement))
+    merged = with_lora(model).merge_and_unload()
+    assert_same_logits(merged, expected)
+    assert places(merged) == before
+    assert_same_logits(merged.to(1), expected)
+
+    (adapted := with_lora(loaded("HQQ", placement))).merge_adapter()
+    assert_same_logits(adapted, expected)
+
+
+def test_hqq_keeps_its_biases_in_a_merge():
+    model = loaded("HQQ")
+    vars(model).pop("hf_device_map", None)  # as HQQ leaves it
+    bias = model.model.layers[0].self_attn.v_proj.bias
+    torch.testing.assert_close(with_lora(model).merge_and_unload().model.layers[0].self_attn.v_proj.bias, bias)
+
+
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Saved"), PLACEMENTS))
 def test_saved_and_loaded(name, placement):
     folder = formats.saved(loaded(name, placement))
@@ -130,6 +203,49 @@ def test_saved_and_loaded(name, placement):
     assert_same_logits(loaded(name), expected)
     assert_same_logits(load(folder, device_map=0), expected)
     assert_same_logits(load(folder, **PLACEMENTS[placement]), expected)
+
+
+BITSANDBYTES = [name for name in LOADERS if name.startswith("bitsandbytes")]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("name,placement", costly_matrix(BITSANDBYTES, PLACEMENTS))
+def test_state_dict_of_bitsandbytes_loaded(name, placement, assign):
+    model = loaded(name, placement)
+    logits(model)
+    other = formats.saved(formats.plain_model(initializer_range=0.05))
+    source = formats.load(other, quantization_config=model.config.quantization_config, device_map=0)
+    expected, before = logits(source), [(type(weight), weight.device) for weight in model.parameters()]
+    model.load_state_dict(source.state_dict(), assign=assign)
+    assert [(type(weight), weight.device) for weight in model.parameters()] == before
+    assert_same_logits(model, expected)
+    assert_same_logits(formats.load(formats.saved(model), device_map=0), expected)
+    assert_same_logits(model.to(1), expected)
+    assert_same_logits(source, expected)
+
+
+@pytest.mark.parametrize("name", BITSANDBYTES)
+def test_a_plain_weight_or_one_without_scales_is_refused(name):
+    model, key = loaded(name), "model.layers.0.mlp.up_proj.weight"
+    expected = logits(model)
+    for source, reason in ((formats.plain_model(), "cannot take"), (model, "without its scales")):
+        with pytest.raises(ValueError, match=reason):
+            model.load_state_dict({key: source.state_dict()[key]}, strict=False)
+    assert_same_logits(model, expected)
+
+
+def test_saving_hqq_is_refused_before_any_file_is_touched(tmp_path):
+    model = loaded("HQQ")
+    formats.plain_model().save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for folder in (tmp_path, tmp_path / "new"):
+        with pytest.raises(ValueError, match="save_quantized"):
+            model.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("name,placement", costly_matrix(able("Copied"), PLACEMENTS))
@@ -200,6 +316,24 @@ def test_an_automatic_map_spills_to_ram_and_disk(name):
     model = LOADERS[name](device_map="auto", max_memory={0: int(0.9 * size), "cpu": size // 2})
     assert {"cpu", "disk"} & set(model.hf_device_map.values())
     assert_same_logits(model, expected)
+
+
+@pytest.mark.parametrize("device_map", [0, {"": 0, "model.decoder.layers": "cpu", "model.encoder": "cpu"}])
+def test_tied_layers_in_8_bits(device_map):
+    """DiffusionGemma's encoder has the weights of its decoder. A list of skipped modules has them quantized."""
+
+    def seeded_logits(model):
+        set_seed(0)
+        return logits(model)
+
+    plain = tiny_configs.tiny_model(next(entry for entry in entries() if entry.model_type == "diffusion_gemma"))
+    config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["lm_head"])
+    load = functools.partial(type(plain).from_pretrained, formats.saved(plain), quantization_config=config)
+    untied = load(device_map=0)
+    for layer in untied.model.encoder.modules():
+        if "state" in vars(layer):
+            layer.weight, layer.state = copy.deepcopy(layer.weight), copy.copy(layer.state)
+    torch.testing.assert_close(seeded_logits(load(device_map=device_map)), seeded_logits(untied), rtol=1e-3, atol=1e-3)
 
 
 def test_the_flag_that_keeps_offloaded_layers_unquantized():

@@ -14,6 +14,7 @@ import transformers
 from sweep.entries import Entry
 from sweep.tiny_configs import tiny_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, MixtralForCausalLM
+from transformers.quantizers.base import SequentialLlama4TextExperts
 from transformers.testing_utils import require_bitsandbytes, require_torch_gpu
 
 from ..matrices import costly_matrix
@@ -35,6 +36,11 @@ from .packed_experts_utils import (
 
 
 STOCK = Path(__file__).parents[2] / "build" / f"stock-{transformers.__version__}"
+LLAMA_4 = Entry("causal", "llama4_text", "Llama4ForCausalLM")
+REGROUPED = {
+    "fused": Entry("causal", "lara_mini", "LaraMiniForCausalLM"),
+    "split": Entry("image-text", "minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration"),
+}
 LOAD_EACH = """
 import sys
 from transformers import AutoModelForCausalLM
@@ -49,6 +55,15 @@ for folder in sys.argv[1:]:
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, device_map=0, **options)
+
+
+def assert_survives_a_save(plain, kind):
+    options = {"device_map": 0, "quantization_config": BitsAndBytesConfig(**FORMATS[kind])}
+    model = type(plain).from_pretrained(saved(plain), **options)
+    loaded, report = type(plain).from_pretrained(saved(model), device_map=0, output_loading_info=True)
+    assert not any(report.values()), report
+    assert_equal(loaded.state_dict(), model.state_dict())
+    return model
 
 
 def experts_tensors(folder):
@@ -149,6 +164,32 @@ class CheckpointTest(unittest.TestCase):
                 num_hidden_layers=3,
                 quantization_config=BitsAndBytesConfig(**FORMATS["nf4"]),
             )
+
+    @parameterized.expand(["nf4", "int8"])
+    def test_a_layer_whose_name_ends_in_weight(self, kind):
+        assert_survives_a_save(tiny_model(Entry("causal", "qwen4_exp_text", "Qwen4ExpForCausalLM")), kind)
+
+    @parameterized.expand(costly_matrix(REGROUPED, ["nf4", "int8"]))
+    def test_linear_layers_that_a_checkpoint_groups_otherwise(self, name, kind):
+        plain = tiny_model(REGROUPED[name])
+        model = assert_survives_a_save(plain, kind)
+        self.assertEqual(tensors_in(saved(model.dequantize())).keys(), tensors_in(saved(plain)).keys())
+
+    @parameterized.expand(["nf4", "int8"])
+    def test_llama_4_with_fused_experts(self, kind):
+        assert_survives_a_save(tiny_model(LLAMA_4), kind)
+
+    def test_llama_4_with_a_module_for_each_expert(self):
+        plain = tiny_model(LLAMA_4)
+        for layer in plain.model.layers:
+            layer.feed_forward.experts = SequentialLlama4TextExperts(plain.config)
+        experts = experts_in(load(checkpoint_of_4x(plain, "nf4")).dequantize())[0]
+        assert_equal(experts[1].up_proj.weight, rounded(experts_in(plain)[0][1].up_proj.weight, "nf4"))
+
+    @parameterized.expand(costly_matrix(MIXTURES, FORMATS))
+    def test_packed_experts_count_as_plain_ones(self, name, kind):
+        plain = mixture(name)
+        self.assertEqual(quantized(plain, kind).num_parameters(), plain.num_parameters())
 
     @pytest.mark.skipif(not STOCK.exists(), reason="needs stock transformers in build/")
     def test_stock_fails_on_what_we_save(self):

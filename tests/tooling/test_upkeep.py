@@ -63,6 +63,7 @@ def test_only_a_patch_of_the_fork_may_change_the_line_of_another(tmp_path, monke
 
 def test_a_removed_line_does_not_count_against_the_cap():
     assert replacing("fix", "no", "stock", "fixed").added_lines == 1
+    assert replacing("fix", "no", "stock", "fixed").removed_lines == 1
 
 
 def test_no_patch_uses_an_import_that_it_does_not_bring(tmp_path):

@@ -47,6 +47,11 @@ class Patch:
         diff = self.text.partition("\ndiff --git ")[2]
         return len(re.findall(r"^\+(?!\+\+ )", diff, re.MULTILINE))
 
+    @property
+    def removed_lines(self) -> int:
+        diff = self.text.partition("\ndiff --git ")[2]
+        return len(re.findall(r"^-(?!-- )", diff, re.MULTILINE))
+
     def trailers(self, key: str) -> list[str]:
         return re.findall(rf"^{key}: (.+)$", self.body, re.MULTILINE)
 

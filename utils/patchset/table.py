@@ -12,7 +12,9 @@ def render(patches: list[Patch]) -> str:
         "# The patches",
         "",
         "`make patches` writes this page from the patches' headers. Together they add "
-        f"{sum(patch.added_lines for patch in patches):,} lines to upstream's files.",
+        f"{sum(patch.added_lines for patch in patches):,} lines to upstream's files, and remove "
+        f"{sum(patch.removed_lines for patch in patches):,}. The fork's own remove "
+        f"{sum(patch.removed_lines for patch in patches if patch.is_fork_only):,} of those.",
         "",
         "| Patch | Why | Lines added | Forwarded |",
         "|---|---|---|---|",

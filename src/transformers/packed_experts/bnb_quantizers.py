@@ -4,18 +4,22 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear8bitLt
 from torch import nn
 
 from ..core_model_loading import ConversionOps, WeightConverter
 from ..modeling_utils import PreTrainedModel
+from ..quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from ..quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from ..quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
 from ..utils import logging
 from .bnb_checkpoints import experts_with_scales, keys_of
+from .bnb_cpu_layout import keep_plain_layout_under_adapters, layers_that_repack, undo_cpu_layout
 from .bnb_formats import BnbFormat, EightBit, FourBit
-from .bnb_loading import Deserialize, ExpertsConverter, Quantize
-from .bnb_saving import saving_converters
+from .bnb_loading import Deserialize, ExpertsConverter, Quantize, match_whole_names
+from .bnb_saving import saving_converters, sparing_quantized_linears
+from .bnb_state_dicts import load_scales_with_weights
 from .layout import is_packable
 from .module import PackedExperts, pack, packed_experts_in
 from .plain_view import show_plain_experts
@@ -36,7 +40,12 @@ class BnbPacksExperts(PacksExperts):
     def setting_against_packing(self) -> str | None:
         """A setting that asks for weights which are floats."""
 
+    def _convert_model_for_quantization(self, model: nn.Module) -> None:
+        """Upstream gives Llama 4 a module for each expert. That waits until the checkpoint is known to have them."""
+
     def _process_model_before_weight_loading(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if self.pre_quantized and _needs_a_module_per_expert(model, **kwargs):
+            super()._convert_model_for_quantization(model)
         super()._process_model_before_weight_loading(model, *args, **kwargs)
         if not self.pre_quantized:
             _warn_of_other_experts(model, self.modules_to_not_convert)
@@ -74,6 +83,7 @@ class BnbPacksExperts(PacksExperts):
         converters = super().get_weight_conversions()
         for converter in converters:
             converter.operations = [Deserialize(self.packing, operation) for operation in converter.operations]
+            match_whole_names(converter)
         return converters
 
     def update_weight_conversions(self, weight_conversions: list, model: nn.Module) -> list:
@@ -98,16 +108,23 @@ class BnbPacksExperts(PacksExperts):
     def postprocess_model(self, model: nn.Module, **kwargs: Any) -> Any:
         if conversions := vars(model).get("_weight_conversions"):
             # A linear layer's `state_dict` is in the checkpoint's form, and `Deserialize` has no reverse.
-            model._weight_conversions = [entry for entry in conversions if not _deserializes(entry)]
+            conversions = [entry for entry in conversions if not _deserializes(entry)]
+            model._weight_conversions = sparing_quantized_linears(model, conversions)
         for owner in _models_with_packed_experts(model):
             conversions = vars(owner).get("_weight_conversions") or []
             owner._weight_conversions = conversions + saving_converters(owner, self.packing)
+        for layer in layers_that_repack(model):
+            layer.register_state_dict_pre_hook(undo_cpu_layout)
+            keep_plain_layout_under_adapters()
+        load_scales_with_weights(model)
         return super().postprocess_model(model, **kwargs)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
         for owner in _models_with_packed_experts(model):
             del owner._weight_conversions
         self.unpack_experts(model, dtype)
+        for layer in layers_that_repack(model):
+            undo_cpu_layout(layer)
         return super()._dequantize(model, dtype=dtype)
 
 
@@ -134,6 +151,22 @@ class Bnb8BitExpertsQuantizer(BnbPacksExperts, Bnb8BitHfQuantizer):
 
     def setting_against_packing(self) -> str | None:
         return "llm_int8_has_fp16_weight" if self.quantization_config.llm_int8_has_fp16_weight else None
+
+    def postprocess_model(self, model: nn.Module, **kwargs: Any) -> Any:
+        """A layer's first call takes the scales from its weight into its state. So tied layers need one state."""
+        states: dict[int, Any] = {}
+        for layer in model.modules():
+            if isinstance(layer, Linear8bitLt):
+                layer.state = states.setdefault(id(layer.weight), layer.state)
+        return super().postprocess_model(model, **kwargs)
+
+
+def _needs_a_module_per_expert(
+    model: nn.Module, checkpoint_files: list[str] | None = None, state_dict: dict[str, Any] | None = None, **_: Any
+) -> bool:
+    if not any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules()):
+        return False
+    return not any(key.endswith(PROJECTIONS) for key in keys_of(checkpoint_files, state_dict) or ())
 
 
 def _models_with_packed_experts(model: nn.Module) -> list[nn.Module]:

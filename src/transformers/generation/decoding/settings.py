@@ -56,7 +56,7 @@ def draft_settings(
 ) -> DraftSettings:
     """Without `may_adapt`, the default schedule is upstream's. It raises for a value that makes no sense."""
     from_draft = _set_in(getattr(draft, "generation_config", None))
-    from_call = _from_call(config)
+    from_call = call_settings(config)
     chosen = from_draft | from_call
 
     defaults = GenerationConfig._get_default_generation_params() | {"assistant_overlap": False}
@@ -91,7 +91,8 @@ def _set_in(config: GenerationConfig | None) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _from_call(config: GenerationConfig) -> dict[str, Any]:
+def call_settings(config: GenerationConfig) -> dict[str, Any]:
+    """Those that the caller has set."""
     noted = getattr(config, "_call_draft_settings", {})
     values = {name: value for name, value in noted.items() if value is not None}
     # None turns the threshold off, where the other settings have no such meaning.

@@ -1,12 +1,13 @@
 """The slots of a layer whose experts are rows of a few tensors. A row is copied as it is, in any format."""
 
+import weakref
 from collections.abc import Hashable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..offload.watching import note_change, stamp_of, values_of
+from ..offload.watching import note_change, stamp_of, unnoticed, values_of
 from .directory import ABSENT, Directory
 from .row_copies import copy_rows, kernel_obstacle
 
@@ -20,7 +21,7 @@ class Slots:
     def __init__(self, weights: dict[str, Tensor], experts: int, size: int, gpu: torch.device) -> None:
         self.gpu = gpu
         self.count = min(size // (sum(weight.nbytes for weight in weights.values()) // experts), experts)
-        self._experts = experts
+        self.experts = experts
         self._layout = _layout_of(weights)
         self._stamps: list[Hashable] | None = None
         is_locked = all(weight.device == gpu and weight.is_contiguous() for weight in weights.values())
@@ -34,11 +35,20 @@ class Slots:
         """Whether they still can hold these, which a cast may have changed."""
         return _layout_of(weights) == self._layout
 
+    def whereabouts(self, weights: dict[str, Tensor]) -> Hashable:
+        """Equal at two times only if a graph of the first still reads these slots and these weights."""
+        with unnoticed():
+            return weakref.ref(self), *(weight.data_ptr() for weight in weights.values())
+
     def forget_if_changed(self, weights: dict[str, Tensor]) -> None:
         stamps = [stamp_of(weight) for weight in weights.values()]
         if stamps != self._stamps:
             self.directory.clear()
             self._stamps = stamps
+
+    @property
+    def is_trusted(self) -> bool:
+        return self._stamps is not None
 
     def distrust(self) -> None:
         """After an error or an interrupt, the directory may name an expert that never arrived."""
@@ -64,13 +74,13 @@ class Slots:
         return rows
 
     def sources(self, weights: dict[str, Tensor]) -> Rows:
-        return {name: values_of(weight).unflatten(0, (self._experts, -1)) for name, weight in weights.items()}
+        return {name: values_of(weight).unflatten(0, (self.experts, -1)) for name, weight in weights.items()}
 
     def blank_rows(self, weights: dict[str, Tensor], count: int) -> Rows:
         """Zeros, since upstream multiplies a row by zero for a token that goes to no expert."""
         rows = {}
         for name, weight in weights.items():
-            shape = (count, len(weight) // self._experts, *weight.shape[1:])
+            shape = (count, len(weight) // self.experts, *weight.shape[1:])
             rows[name] = torch.zeros(shape, dtype=weight.dtype, device=self.gpu)
         return rows
 

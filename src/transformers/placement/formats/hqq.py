@@ -13,6 +13,8 @@ OFFLOADED_BY_HQQ = "zero_scale"
 
 
 class Hqq(Format):
+    is_replaced_by_a_merge = True
+
     def packed_tensor(self, module: nn.Module) -> Tensor | None:
         return module._parameters.get("W_q")
 
@@ -21,6 +23,16 @@ class Hqq(Format):
         module.device = device
         if isinstance(vars(module).get("bias"), Tensor):
             module.bias = brought(module.bias, device)
+
+    def complete_merged(self, old: Any, new: Any) -> None:
+        if new.bias is None:
+            new.bias = old.bias
+
+    def require_savable(self) -> None:
+        raise ValueError(
+            "`save_pretrained` cannot save HQQ's own layers: `from_pretrained` would give them random weights. Use "
+            "HQQ's `AutoHQQHFModel.save_quantized(model, folder)`, and load with its `from_quantized`."
+        )
 
 
 def _on(device: torch.device, value: Any) -> Any:

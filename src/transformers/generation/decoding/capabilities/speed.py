@@ -4,7 +4,7 @@ Models the time of a model's pass from its size and its placement. It reads no c
 Only ratios between two models matter, so the figures are those of one typical GPU and one typical CPU.
 """
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -82,7 +82,7 @@ def speed_of(
     head = model.get_output_embeddings()
     shares = _shares_of_experts(model)
 
-    bytes_by_kind: dict[Weights, float] = Counter()
+    bytes_by_kind: dict[Weights, float] = defaultdict(float)
     products = 0.0
     for module in model.get_decoder().modules() if model.config.is_encoder_decoder else model.modules():
         if module is head or isinstance(module, nn.Embedding):
@@ -126,7 +126,7 @@ def _bandwidth(weight: Tensor, module: nn.Module, hardware: Hardware) -> float:
 
 def _shares_of_experts(model: "PreTrainedModel") -> dict[nn.Module, float]:
     """For each module that holds routed experts, the share of it that a token reads."""
-    shares = {}
+    shares: dict[nn.Module, float] = {}
     for path, holder in routed_experts_in(model).items():
         count = getattr(holder, "num_experts", None) or len(holder._modules) or 1
         shares |= dict.fromkeys(holder.modules(), min(top_k_of(model, path) / count, 1.0))

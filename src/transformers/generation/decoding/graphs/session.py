@@ -110,6 +110,8 @@ class Replay:
         self, cache: Cache, count: int, length: int, describe: Callable[[], Step], plain: PlainPass
     ) -> ModelOutput:
         try:
+            if self._expert_caches.have_moved:
+                raise NotReplayable("its experts or their slots moved in the middle of a call")
             redirect = self._redirect_cache(cache, count, tokens_left=self._max_length - length)
             loaded = self._load(describe(), redirect, count)
             if loaded is not None and loaded.recording.needs_check:

@@ -36,7 +36,6 @@ class GeneratorAdapter(Proposer):
         self._target = target
         self._text = text
         self._drafts_at_once = not hasattr(generator, "num_assistant_tokens")
-        self._apply_settings()
 
         self._length = target.length
         self._fed = 0
@@ -88,18 +87,6 @@ class GeneratorAdapter(Proposer):
         if self._settings.remembers_length and isinstance(generator, AssistedCandidateGenerator):
             generator.assistant_model.generation_config.num_assistant_tokens = generator.num_assistant_tokens
 
-    def _apply_settings(self) -> None:
-        """Upstream's class reads the draft's generation config alone. What a subclass has set itself stays."""
-        generator = self._generator
-        if not isinstance(generator, AssistedCandidateGenerator):
-            return
-        own = generator.assistant_generation_config
-        if generator.num_assistant_tokens == own.num_assistant_tokens:
-            generator.num_assistant_tokens = self._settings.length
-        if generator.generation_config.assistant_confidence_threshold == own.assistant_confidence_threshold:
-            generator.generation_config.assistant_confidence_threshold = self._settings.min_confidence
-        own.num_assistant_tokens_schedule = self._settings.schedule
-
     def _states_of_target(self) -> dict[str, Any]:
         """After a pause, the passes since the generator's last call are handed over as one."""
         if not self._generator.requires_model_outputs:
@@ -127,6 +114,6 @@ class GeneratorAdapter(Proposer):
 
 def _device_of(generator: CandidateGenerator) -> torch.device | None:
     for owner in (generator, getattr(generator, "assistant_model", None)):
-        if hasattr(owner, "device"):
+        if owner is not None and hasattr(owner, "device"):
             return torch.device(owner.device)
     return None

@@ -57,14 +57,16 @@ class DraftRunners:
         return self._runner(empty_cache(self.model, self._has_encoder))
 
     def close(self, runner: Runner, fed_text: Callable[[], Tensor]) -> None:
-        if runner.cache is not self.users_cache:
+        cache = self.users_cache
+        if cache is None:
             runner.release(None)
-            if self.users_cache is not None:  # the model has made itself another
-                clear(self.users_cache)
-            return
-        runner.release(fed_text())
-        if runner.is_prefilled:
-            runner.cache._draft_ids = runner.ids
+        elif runner.cache is cache:
+            runner.release(fed_text())
+            if runner.is_prefilled:
+                cache._draft_ids = runner.ids
+        else:  # the model has made itself another
+            runner.release(None)
+            clear(cache)
 
     @property
     def _has_encoder(self) -> bool:

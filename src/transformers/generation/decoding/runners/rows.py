@@ -111,7 +111,9 @@ def _takes(model: nn.Module, name: str) -> bool:
 
 def _has_plain_layers(cache: Cache) -> bool:
     # Some caches make their layers only in the first pass.
-    kinds = [type(layer) for layer in layers_of(cache)] or [getattr(cache, "layer_class_to_replicate", None)]
+    kinds: list[Any] = [type(layer) for layer in layers_of(cache)] or [
+        getattr(cache, "layer_class_to_replicate", None)
+    ]
     return all(kind is DynamicLayer for kind in kinds) and not cache.offloading
 
 
