@@ -41,6 +41,7 @@ sweep: install ## Compare all architectures under each placement with one device
 
 bench: install stock ## Benchmark drafts against stock and a bare loop, then the net, serving and offloading; OPTIONS=--help
 	PYTHONPATH=utils $(BIN)/python benchmarks/drafts.py $(OPTIONS)
+	$(if $(OPTIONS),,$(BIN)/python benchmarks/defaults.py)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/safety_net.py)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/serving.py)
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/offloading.py)

@@ -97,7 +97,7 @@ class Benchmark(GpuParts):
     def checkpoints(self) -> Iterator[Row]:
         weights = "random weights" if self.options.random_weights else "checkpoints"
         for text in ("code", "prose", "summary"):
-            variants = {"plain": None, "stock": {}, "ours": MEASURED}
+            variants = {"plain": None, "stock": {}, "ours": {}}
             runs = self.interleaved("large", variants, self.options.repeats, text=text, tokens=self.options.tokens)
             stock, ours = self.against_plain(f"Real sizes, {text} (measured)", runs)
             yield f"Speed on {weights} against plain, {text}", stock, ours, "", "measured"

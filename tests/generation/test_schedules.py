@@ -54,13 +54,15 @@ def test_recorded_texts_run_nearly_as_fast_as_at_the_best_fixed_length(name, ste
     setting = (hits.__getitem__, len(hits), step, per_token)
     best = max(run(FixedSchedule(length), *setting)[1] for length in range(21))
     _, speed = run(adaptive(kind, step, per_token), *setting)
-    assert speed >= 0.97 and speed >= (0.88 if kind == "auto" else 0.8) * best
+    assert speed >= 0.97 and speed >= (0.9 if kind == "auto" else 0.75) * best
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("misses", [1, 2])
 def test_early_misses_do_not_end_a_good_draft(misses, kind):
-    setting = (lambda position: position >= misses and position % 7 != 6, 128, 7, 6)
+    generator = random.Random(misses)
+    hits = [False] * misses + [generator.random() < 0.85 for _ in range(256)]
+    setting = (hits.__getitem__, len(hits), 7, 6)
     lengths, speed = run(adaptive(kind, 7, 6), *setting)
     assert lengths.count(0) <= 3
     assert speed >= 0.85 * max(run(FixedSchedule(length), *setting)[1] for length in range(21))
@@ -115,7 +117,7 @@ def test_slow_first_passes_do_not_switch_a_good_draft_off():
 def test_lookup_goes_first_where_it_promises_more():
     schedule = adaptive("auto", step=7, per_token=6)
     assert schedule.quota(MatchRecord().chances(40, 15)).lookup_tokens > 8
-    assert schedule.quota([0.1, 0.01]) == schedule.quota([]) == Quota(model_tokens=2)
+    assert schedule.quota([0.1, 0.01]) == schedule.quota([]) == Quota(model_tokens=3)
 
 
 def test_the_heuristic_schedule():

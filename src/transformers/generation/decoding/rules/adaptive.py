@@ -21,10 +21,10 @@ from .schedules import Schedule
 
 
 # Before any evidence a is this, with the weight of so many observations.
-PRIOR_ACCEPTANCE = 0.7
-PRIOR_WEIGHT = 3
+PRIOR_ACCEPTANCE = 0.8
+PRIOR_WEIGHT = 2
 # After so many tokens of text, an observation has half its weight.
-HALF_LIFE = 48
+HALF_LIFE = 64
 # The share of the time that tries may waste
 TRYING_SHARE = 0.02
 

@@ -9,6 +9,11 @@ from ..types import RoundReport
 
 # So many of the latest times are kept. The least of them counts, since noise only ever adds time.
 KEPT_TIMES = 5
+# A plain pass is timed after a round that gained nothing, and at the latest after so many rounds.
+ROUNDS_BEFORE_A_PLAIN_PASS = 12
+# Until more is known: the longest draft, and a step of the draft over a pass of the target
+FIRST_LENGTH = 4
+FIRST_STEP_SHARE = 0.2
 
 
 class Costs(ABC):
@@ -61,7 +66,8 @@ class MeasuredCosts(Costs):
         self._passes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT_TIMES))
         self._steps: deque[float] = deque(maxlen=KEPT_TIMES)
         self._known: dict[int, float] = {}
-        self._has_read_the_prompt = False
+        self._rounds = 0
+        self._has_gained_nothing = False
 
     def of_pass(self, drafted: int) -> float:
         if not self._known:
@@ -74,24 +80,26 @@ class MeasuredCosts(Costs):
         return self._known[below] + slope * (drafted - below)
 
     def of_draft(self, drafted: int) -> float:
-        if len(self._steps) < self._warm_after:
-            return 0.0
-        return min(self._steps) * (min(drafted, 1) if self._drafts_at_once else drafted)
+        if self._known and len(self._steps) >= self._warm_after:
+            step = min(self._steps)
+        else:
+            step = FIRST_STEP_SHARE * self.of_pass(0)
+        return step * (min(drafted, 1) if self._drafts_at_once else drafted)
 
     def longest_draft(self, most: int) -> int:
-        """First a plain pass is timed. The cost is not linear in the length, which then grows from those seen."""
-        if not self._has_read_the_prompt:
-            return min(most, 3)
-        if 0 not in self._known:
+        """The cost is not linear in the length, which therefore grows from those that were timed."""
+        is_plain_pass_due = self._has_gained_nothing or self._rounds >= ROUNDS_BEFORE_A_PLAIN_PASS
+        if is_plain_pass_due and 0 not in self._known:
             return 0
-        return min(most, 2 * max(self._known) + 3)
+        return min(most, max(2 * max(self._known, default=0) + 1, FIRST_LENGTH))
 
     def observe(self, report: RoundReport) -> None:
-        if not self._has_read_the_prompt:
-            self._has_read_the_prompt = True
-            return
+        self._rounds += 1
         if report.draft_steps:
             self._steps.append(report.draft_seconds / report.draft_steps)
+        if self._rounds == 1:  # its pass has read the prompt
+            return
+        self._has_gained_nothing |= not any(report.accepted)
         self._passes[report.fed].append(report.target_seconds)
 
         # A pass costs no more than a longer one.
