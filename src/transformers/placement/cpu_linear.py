@@ -104,7 +104,7 @@ _half_weights: "weakref.WeakKeyDictionary[nn.Module, _HalfWeight]" = weakref.Wea
 def _half_weight_of(layer: nn.Linear) -> Any:
     """It lasts as long as the layer. An edit that the signs missed would cost acceptance, and change no text."""
     tensors = [tensor.detach() for tensor in (layer.weight, layer.bias) if tensor is not None]
-    signs = [(tensor.data_ptr(), tensor.shape, tensor[-1].sum().item()) for tensor in tensors]
+    signs: list[object] = [(tensor.data_ptr(), tensor.shape, tensor[-1].sum().item()) for tensor in tensors]
     signs += [tensor._version for tensor in tensors if not tensor.is_inference()]
     if layer not in _half_weights or _half_weights[layer].signs != signs:
         _half_weights[layer] = _HalfWeight(signs, torch.ops.quantized.linear_prepack_fp16(*tensors))
