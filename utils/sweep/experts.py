@@ -82,7 +82,7 @@ def is_mixture(model: Any) -> bool:
 
 
 @torch.no_grad()
-def check_experts(model: Any, inputs: dict[str, Tensor]) -> None:
+def check_experts(model: Any, inputs: dict[str, Any]) -> None:
     """Fails with the name of the first expert that does not act on exactly the tokens that chose it."""
     inputs = loss_inputs(model, inputs) | {"use_cache": False}
     logits = model(**inputs).logits

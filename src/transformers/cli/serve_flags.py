@@ -9,7 +9,10 @@ from .options import OptionError, blaming, read_device_maps
 
 
 if TYPE_CHECKING:
+    from ..placement.places import Place
+    from .serving.model_manager import ModelLoader
     from .serving.placement import Placement
+    from .serving.utils import GenerationState
 
 AssistantModel = Annotated[
     str | None, typer.Option(help="A draft model, which is loaded and unloaded with each model that is served.")
@@ -40,7 +43,9 @@ class Flags:
     use_cuda_graph: bool = False
     expert_cache: str | None = None
 
-    def placement(self, loader: Any, generation_state: Any, force_model: str | None) -> "Placement | None":
+    def placement(
+        self, loader: "ModelLoader", generation_state: "GenerationState", force_model: str | None
+    ) -> "Placement | None":
         """What loads models by these flags. With none of them, the server loads as on stock."""
         if self == Flags():
             return None
@@ -60,7 +65,7 @@ class Flags:
         if self.max_memory is not None and device not in AUTOMATIC:
             raise OptionError(f"--max-memory cannot be used with --device {device}, which takes the whole model.")
 
-    def budgets(self) -> dict[Any, int] | None:
+    def budgets(self) -> "dict[Place, int] | None":
         from ..planning.memory import budgets_from
 
         if self.max_memory is None:

@@ -1,6 +1,6 @@
 """Lets a cache that was filled under one placement be continued under another."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,7 +11,11 @@ from ..placement.hooks import execution_device
 from ..pytorch_utils import move_to_device
 
 
-def move_cache_to_layers(model: Any, cache: Any) -> None:
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
+
+
+def move_cache_to_layers(model: "PreTrainedModel", cache: Any) -> None:
     """Moves each layer of `cache`, in place, to where its layer of `model` computes."""
     if isinstance(cache, EncoderDecoderCache):
         move_cache_to_layers(model, cache.self_attention_cache)

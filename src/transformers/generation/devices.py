@@ -1,7 +1,7 @@
 """Weights own the compute device. Tensors cross to it from the loop device at a model call, and nowhere else."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ def move_inputs(module: Callable[..., Any], inputs: dict[str, Any]) -> dict[str,
         return inputs
     device = weight.device
     # The hooks of an offloaded model move the inputs, and send the outputs back.
-    if device.type == "meta" or (device.type == "cpu" and execution_device(module) != device):
+    if device.type == "meta" or (device.type == "cpu" and execution_device(cast(nn.Module, module)) != device):
         return inputs
     return {name: moved(value, device) for name, value in inputs.items()}
 

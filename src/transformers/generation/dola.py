@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import kl_div
@@ -12,13 +12,17 @@ from ..placement.hooks import execution_device
 from .configuration_utils import GenerationConfig
 
 
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
+
+
 # Only tokens at least this likely, relative to the final layer's best one, can be chosen.
 PLAUSIBILITY = 0.1
 # In a deep model, "low" and "high" look at this many layers from either end.
 MAX_SPAN = 20
 
 
-def validate_dola(model: Any, generation_config: GenerationConfig) -> None:
+def validate_dola(model: "PreTrainedModel", generation_config: GenerationConfig) -> None:
     if generation_config.dola_layers is None:
         return
     if generation_config.num_beams > 1:
@@ -76,7 +80,9 @@ def contrast(head: torch.nn.Module, layers: list[int], outputs: Any, logits: tor
     return (final - chosen.to(final.device)).masked_fill(implausible, -math.inf)
 
 
-def dola_decoding(model: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+def dola_decoding(
+    model: "PreTrainedModel", input_ids: torch.Tensor, generation_config: GenerationConfig, **kwargs: Any
+) -> Any:
     """Greedy search or sampling on the contrasted scores."""
     layers = premature_layers(model.config, generation_config.dola_layers)
     # A list makes the model keep only those layers.

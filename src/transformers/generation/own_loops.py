@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,11 +11,15 @@ from ..placement.methods import input_devices, with_loop_results_on
 from ..placement.nested_tensors import moved
 
 
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
+
+
 def runs_on_model_device(generate: Callable[..., Any]) -> Callable[..., Any]:
     """The inputs go to the model's device, and the sequences and scores come back to that of the first input."""
 
     @functools.wraps(generate)
-    def moving(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def moving(model: "PreTrainedModel", *args: Any, **kwargs: Any) -> Any:
         home = next(iter(input_devices(args, kwargs)), model.device)
         args = tuple(moved(value, model.device) for value in args)
         kwargs = {name: moved(value, model.device) for name, value in kwargs.items()}

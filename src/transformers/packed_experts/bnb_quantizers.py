@@ -105,7 +105,7 @@ class BnbPacksExperts(PacksExperts):
             return None
         return super().get_new_dtype(converter, param, dtype)
 
-    def postprocess_model(self, model: nn.Module, **kwargs: Any) -> Any:
+    def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         if conversions := vars(model).get("_weight_conversions"):
             # A linear layer's `state_dict` is in the checkpoint's form, and `Deserialize` has no reverse.
             conversions = [entry for entry in conversions if not _deserializes(entry)]
@@ -169,7 +169,7 @@ def _needs_a_module_per_expert(
     return not any(key.endswith(PROJECTIONS) for key in keys_of(checkpoint_files, state_dict) or ())
 
 
-def _models_with_packed_experts(model: nn.Module) -> list[nn.Module]:
+def _models_with_packed_experts(model: nn.Module) -> list[PreTrainedModel]:
     """A model inside another can be saved alone."""
     return [part for part in model.modules() if isinstance(part, PreTrainedModel) and packed_experts_in(part)]
 

@@ -1,6 +1,7 @@
 """The module that takes the place of a layer's fused experts."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,12 @@ from torch import Tensor, nn
 from ..utils.import_utils import is_cuda_stream_capturing
 from .layout import Format, Projection, projection_names, projections_of
 from .products import Groups, PackedStack, product
+
+
+class _ExpertCache(Protocol):
+    """What a cache of experts offers the module that it serves."""
+
+    def call(self, forward: Callable[..., Tensor], module: nn.Module, /, *args: Tensor) -> Tensor: ...
 
 
 class PackedExperts(nn.Module):
@@ -19,10 +26,12 @@ class PackedExperts(nn.Module):
 
     _reads_weights_through_torch = True
 
-    plain_class: type[nn.Module]
+    plain_class: type[Any]  # an architecture's own, with the methods that upstream's interface for experts adds
     packing: Format
     projections: dict[str, Projection]
     suffixes: tuple[str, ...]
+    act_fn: Callable[[Tensor], Tensor]
+    _expert_cache: _ExpertCache
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not isinstance(self, PackedExperts):  # a device hook still calls this function after `unpack`
@@ -64,12 +73,15 @@ class PackedExperts(nn.Module):
     def _project(self, name: str, states: Tensor, expert_ids: Tensor, groups: Groups) -> Tensor:
         states = product(states, self.stack(name), groups)
         if self.has_bias:
-            states = states + self._parameters[f"{name}_bias"][expert_ids].to(states.dtype)
+            states = states + self._weight(f"{name}_bias")[expert_ids].to(states.dtype)
         return states
 
     def stack(self, name: str) -> PackedStack:
-        tensors = {suffix: self._parameters[name + suffix] for suffix in self.suffixes}
+        tensors = {suffix: self._weight(name + suffix) for suffix in self.suffixes}
         return PackedStack(self.projections[name], self.packing, tensors)
+
+    def _weight(self, name: str) -> Tensor:
+        return cast(Tensor, self._parameters[name])
 
     def extra_repr(self) -> str:
         return f"{self.plain_class.__name__} in {type(self.packing).__name__}"
@@ -90,9 +102,10 @@ def require_loaded(model: nn.Module, missing: Collection[str]) -> None:
                 )
 
 
-def pack(experts: nn.Module, packing: Format) -> None:
+def pack(module: nn.Module, packing: Format) -> None:
     """Turns plain experts on `meta` into `PackedExperts`, whose values the loader then fills in."""
-    experts.plain_class = type(experts)
+    experts = cast(PackedExperts, module)
+    experts.plain_class = type(module)
     experts.packing = packing
     experts.projections = projections_of(experts)
     experts.__class__ = PackedExperts
@@ -101,7 +114,7 @@ def pack(experts: nn.Module, packing: Format) -> None:
         experts.suffixes = tuple(tensors)
         for suffix, tensor in tensors.items():
             weight = nn.Parameter(tensor, requires_grad=False)
-            weight._is_hf_initialized = True  # or a model's `_init_weights` would draw floats for it
+            vars(weight)["_is_hf_initialized"] = True  # or a model's `_init_weights` would draw floats for it
             experts.register_parameter(name + suffix, weight)
 
 

@@ -1,6 +1,6 @@
 """What the quantizers that pack experts have in common."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,10 @@ from ..quantizers.quantizers_utils import get_module_from_name, should_convert_m
 from .adapters import refuse_adapters_on_packed_experts
 from .layout import is_packable, projection_names
 from .module import PackedExperts, packed_experts_in, unpack
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 class PacksExperts(HfQuantizer):
@@ -44,7 +48,7 @@ class PacksExperts(HfQuantizer):
             unpack(experts, dtype)
 
 
-def experts_to_pack(model: nn.Module, skipped: list[str]) -> dict[str, nn.Module]:
+def experts_to_pack(model: "PreTrainedModel", skipped: list[str]) -> dict[str, nn.Module]:
     """A module stays plain if `skipped` names it, or one of its projections. So do tied ones, as linears do."""
     tied = {*model.all_tied_weights_keys.keys(), *model.all_tied_weights_keys.values()}
     chosen = {}

@@ -6,13 +6,17 @@ reason to offload, or to leave a GPU idle.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .blocks import OFFLOADED, ancestry, tied_parts
 from .parsed_map import main_among
 from .places import Place
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 def usable(free: dict[Any, Any], strategy: str) -> dict[Any, int]:
@@ -23,7 +27,7 @@ def usable(free: dict[Any, Any], strategy: str) -> dict[Any, int]:
 
 
 def automatic_map(
-    model: Any, max_memory: dict[Any, Any], limits: dict[Any, Any], hf_quantizer: Any, **options: Any
+    model: "PreTrainedModel", max_memory: dict[Any, Any], limits: dict[Any, Any], hf_quantizer: Any, **options: Any
 ) -> dict[str, Any]:
     """Upstream's `infer_auto_device_map` for the balanced shares in `max_memory`, mended within `limits`."""
     from ..integrations.accelerate import compute_module_sizes, infer_auto_device_map
@@ -39,7 +43,7 @@ def automatic_map(
 
 
 def _limits_of_overfull_gpus(
-    model: Any, device_map: dict[str, Any], limits: dict[Any, Any], sizes: dict[str, int]
+    model: "PreTrainedModel", device_map: dict[str, Any], limits: dict[Any, Any], sizes: dict[str, int]
 ) -> dict[int, int]:
     """Upstream does not count the buffers of a module that it splits. These limits leave room for them."""
     buffers = dict(model.named_buffers())
@@ -54,7 +58,7 @@ def _limits_of_overfull_gpus(
 
 
 def _with_first_gpu_used(
-    model: Any, device_map: dict[str, Any], shares: dict[Any, Any], sizes: dict[str, int]
+    model: "PreTrainedModel", device_map: dict[str, Any], shares: dict[Any, Any], sizes: dict[str, int]
 ) -> dict[str, Any]:
     """Where one weight is most of a model, upstream passes over a first GPU that could hold half of it."""
     first = min((gpu for gpu, share in shares.items() if isinstance(gpu, int) and share > 0), default=None)
@@ -74,7 +78,9 @@ def _with_first_gpu_used(
     return _merged(model, parts) if room < initial_room else device_map
 
 
-def with_gpus_filled(model: Any, device_map: dict[str, Any], memory: dict[Any, Any], sizes: dict[str, int]) -> Any:
+def with_gpus_filled(
+    model: "PreTrainedModel", device_map: dict[str, Any], memory: dict[Any, Any], sizes: dict[str, int]
+) -> Any:
     """Takes offloaded parts back, in order, while some GPU has room in `memory` for the next."""
     free = Counter({gpu: size for gpu, size in memory.items() if isinstance(gpu, int) and size > 0})
     if not free or not any(place in OFFLOADED for place in device_map.values()):
@@ -116,7 +122,7 @@ def _placed(needs: list[int], free: Counter[int], used: list[int], reserve: int)
     return gpus
 
 
-def _places_of_parts(model: Any, device_map: dict[str, Any]) -> dict[str, Any]:
+def _places_of_parts(model: "PreTrainedModel", device_map: dict[str, Any]) -> dict[str, Any]:
     """The same map, with the finest entries that cut no block."""
     modules = dict(model.named_modules(remove_duplicate=False))
     return {part: place for entry, place in device_map.items() for part in _parts(model, entry, modules.get(entry))}
@@ -148,7 +154,7 @@ def _merged(model: nn.Module, parts: dict[str, Place]) -> dict[str, Place]:
     return single | merged
 
 
-def _parts(model: Any, name: str, module: Any) -> Iterator[str]:
+def _parts(model: "PreTrainedModel", name: str, module: Any) -> Iterator[str]:
     if (
         not isinstance(module, nn.Module)
         or not module._modules

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .places import canonical
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 OFFLOADED = ("cpu", "disk")
@@ -61,7 +65,7 @@ def routed_experts_in(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def top_k_of(model: Any, experts: str) -> int:
+def top_k_of(model: "PreTrainedModel", experts: str) -> int:
     """To how many of the experts at this path a token goes."""
     block = model.get_submodule(experts.rpartition(".")[0])
     holders = [model.config.get_text_config(decoder=True), block]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from ..utils import logging
 from . import formats, safety_net
 from .blocks import OFFLOADED, ancestry, cut_blocks, entry_for, routed_experts_in
 from .expert_cache import attachment
-from .hooks import hooks_in, is_model
+from .hooks import Hooked, hooks_in, is_model
 from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
 from .method_wrappers import as_written
 from .offload.calls import children_read_by_kernels
@@ -134,7 +134,8 @@ def _add_first(module: nn.Module, hook: Any) -> None:
     if "_hf_hook" in vars(module):
         vars(module)["_hf_hook"] = _in_sequence([hook, *_users_hooks(module)])
     else:
-        module._old_forward = module.forward  # a wrapper would answer with that of the module inside it
+        # A wrapper would answer with that of the module inside it.
+        cast(Hooked, module)._old_forward = module.forward
         add_hook_to_module(module, hook)
 
 

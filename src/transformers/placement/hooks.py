@@ -1,8 +1,8 @@
 """Reads from accelerate's hooks where a module computes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -10,6 +10,13 @@ from torch import nn
 
 # The attribute of a module whose experts are cached. Upstream's `use_experts_implementation` knows it too.
 EXPERT_CACHE = "_expert_cache"
+
+
+class Hooked(Protocol):
+    """What accelerate's `add_hook_to_module` adds to a module."""
+
+    _hf_hook: Any
+    _old_forward: Callable[..., Any]
 
 
 def hooks_in(hook: Any) -> list[Any]:

@@ -3,11 +3,15 @@
 import copy
 import functools
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .scopes import ClassMethod, Scope
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 # What accelerate, the safety net and users put on a module in place of its class's `forward`.
@@ -69,7 +73,7 @@ def rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
     return None
 
 
-def view_with_first_layers(model: Any, count: int) -> Any:
+def view_with_first_layers(model: "PreTrainedModel", count: int) -> Any:
     """A view that runs only `count` layers of the decoder. Other threads may use all of them meanwhile."""
     decoder = model.get_decoder()
     model_view, decoder_view = private_view(model, decoder)
@@ -80,7 +84,7 @@ def view_with_first_layers(model: Any, count: int) -> Any:
     return model_view
 
 
-def _exiting_early(model: Any, decoder: Any, count: int) -> Any:
+def _exiting_early(model: "PreTrainedModel", decoder: Any, count: int) -> Any:
     """For a model that is spread over ranks, and so has no true view. Its config changes for each pass."""
     view = copy.copy(model)
 

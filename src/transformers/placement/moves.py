@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,10 @@ from .relocation import CPU, Relocation, Weight, weights_of
 from .targets import Placement
 
 
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
+
+
 logger = logging.get_logger(__name__)
 META = torch.device("meta")
 
@@ -39,7 +43,12 @@ def is_placed(model: nn.Module) -> bool:
 
 
 def set_device_map(
-    model: Any, device_map: Any, max_memory: Any, offload_folder: Any, offload_pinned: Any, expert_cache: Any
+    model: "PreTrainedModel",
+    device_map: Any,
+    max_memory: Any,
+    offload_folder: Any,
+    offload_pinned: Any,
+    expert_cache: Any,
 ) -> None:
     device_map, offload_pinned = unpacked(device_map, offload_pinned)
     expert_cache, offload_pinned = cache_settings(device_map, offload_pinned, expert_cache)
@@ -65,7 +74,7 @@ def placement_for(
     return Placement(device_map, folder, pins, expert_cache=expert_cache)
 
 
-def place(model: Any, weights: list[Weight], placement: Placement, written: dict[str, Any]) -> None:
+def place(model: "PreTrainedModel", weights: list[Weight], placement: Placement, written: dict[str, Any]) -> None:
     """Moves the weights and fits the hooks. `written` is the same map in the user's spelling."""
 
     def finish() -> None:
@@ -102,7 +111,7 @@ def whole_or_not_at_all(model: nn.Module, relocation: Relocation, finish: Callab
             raise
 
 
-def before_conversion(model: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def before_conversion(model: "PreTrainedModel", convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """For `_apply`, which a wrapper's `.to()` reaches too. Gathers a placed model, and returns what is left to do."""
     if not is_placed(model):
         _move_packed_layers(model, convert)

@@ -44,7 +44,7 @@ def keep_state_pinned() -> None:
         is_moment = host_view(parameter) is not None and value.shape == parameter.shape
         return _beside(parameter, value) if is_moment else value
 
-    Optimizer._process_value_according_to_param_policy = staticmethod(send_and_pin)  # type: ignore[method-assign]
+    Optimizer._process_value_according_to_param_policy = staticmethod(send_and_pin)  # type: ignore[method-assign, assignment]
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def _merging_in_place(onload_layer: Callable[..., Any]) -> Callable[..., Any]:
     from .offload.edits import replacing_base_layer, rewriting_on_disk
 
     @contextmanager
-    def onload(layer: nn.Module) -> Iterator[None]:
+    def onload(layer: Any) -> Iterator[None]:
         # PEFT enters it for every module, and one without adapters may be all of the model.
         edited = layer.get_base_layer() if hasattr(layer, "get_base_layer") else nn.Module()
         own = format_of(edited)

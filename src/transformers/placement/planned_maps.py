@@ -1,12 +1,16 @@
 """A map that the planner wrote knows more than its entries, and `from_pretrained` reads that too."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .blocks import entry_for
 from .places import Place
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 class PlannedMap(dict):
@@ -35,7 +39,7 @@ def with_chunk_of(planned: Mapping[str, Any], rewritten: dict[str, Any]) -> dict
     return carrier
 
 
-def adopt_chunk(model: Any, device_map: Any) -> None:
+def adopt_chunk(model: "PreTrainedModel", device_map: PlannedMap | Mapping[str, Any] | str | None) -> None:
     """Makes `generate()` read prompts in the plan's chunks, unless the model's own are shorter."""
     if not isinstance(device_map, PlannedMap) or device_map.prefill_chunk_size is None or not model.can_generate():
         return

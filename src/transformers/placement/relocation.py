@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from .formats.base import is_mapped
 from .formats.wrappers import inner_tensors, is_wrapper, largest_inner_tensor, rebuilt
 from .offload import disk, pinned
 from .offload.folders import OwnFolder
-from .offload.watching import WatchedWeight, stop_watching
+from .offload.watching import WatchedWeight, make_plain_parameter, stop_watching
 
 
 CPU = torch.device("cpu")
@@ -107,8 +107,10 @@ class Weight:
         self.tensor = tensor
         for name, module in self.holders.items():
             leaf = name.rpartition(".")[2]
-            table = module._buffers if leaf in module._buffers else module._parameters
-            table[leaf] = tensor
+            if leaf in module._buffers:
+                module._buffers[leaf] = tensor
+            else:
+                module._parameters[leaf] = cast(nn.Parameter, tensor)
 
     def send(self, device: torch.device, values: Tensor | None = None) -> None:
         """Puts it on `device`, with its gradient and its scales. `values` are its own, if they are there already."""
@@ -122,7 +124,7 @@ class Weight:
         optimizer_state.note_move(tensor)
         stop_watching(tensor)
         if isinstance(tensor, pinned.PinnedWeight):
-            tensor.__class__ = nn.Parameter
+            make_plain_parameter(tensor)
         gradient = tensor.grad
         tensor.data = values
         if gradient is not None:

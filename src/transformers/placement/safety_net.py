@@ -10,12 +10,12 @@ import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from .hooks import compute_devices, device_hook, has_offloaded_weights, hook_device, models_in, own_tensors
+from .hooks import Hooked, compute_devices, device_hook, has_offloaded_weights, hook_device, models_in, own_tensors
 from .offload.calls import fetch_in_forward
 from .peft_guard import guard_peft_if_imported
 from .repair import aim_hooks_at_weights
@@ -47,7 +47,7 @@ class _AlignedModel(Aligned):
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
         if self.refit():
-            return self.module._old_forward(*args, **kwargs)
+            return cast(Hooked, self.module)._old_forward(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def refit(self) -> bool:
@@ -64,6 +64,11 @@ def has_net(model: nn.Module) -> bool:
     return isinstance(vars(model).get("_old_forward"), _AlignedModel)
 
 
+def _net_of(model: nn.Module) -> _AlignedModel:
+    """For a model that `has_net`."""
+    return vars(model)["_old_forward"]
+
+
 def spread_of(model: nn.Module) -> Spread | None:
     return model.__dict__.get(SPREAD)
 
@@ -71,20 +76,21 @@ def spread_of(model: nn.Module) -> Spread | None:
 def refit(model: nn.Module) -> None:
     """What a forward does first, for a model that was given another hook since its last one."""
     if has_net(model):
-        model._old_forward.refit()
+        _net_of(model).refit()
 
 
 def covering(model: nn.Module) -> AbstractContextManager:
     """The net, if `model` has one, for code that computes with its parts outside any forward."""
     if not has_net(model) or is_active():
         return nullcontext()
-    return new_net(model._old_forward.fetches)
+    return new_net(_net_of(model).fetches)
 
 
 def install_at_next_call(model: nn.Module) -> None:
     """For a model that is being given hooks, from its root down."""
     if not has_net(model):
-        model._old_forward = _AlignedModel(model, "_old_forward", fetches=has_offloaded_weights(model))
+        net = _AlignedModel(model, "_old_forward", fetches=has_offloaded_weights(model))
+        cast(Hooked, model)._old_forward = net
         for submodel in models_in(model):
             vars(submodel)[SPREAD] = Spread(has_offloaded_weights=has_offloaded_weights(submodel))
 
@@ -98,7 +104,7 @@ def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
     elif is_switched_off:
         return
     _wrap(model, cut_blocks, seen=set())
-    model._hf_hook._has_safety_net = True
+    cast(Hooked, model)._hf_hook._has_safety_net = True
     for submodel in models_in(model):
         is_offloaded = has_offloaded_weights(submodel)
         is_on_one_device = not is_offloaded and len(compute_devices(submodel)) == 1

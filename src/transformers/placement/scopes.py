@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -97,10 +97,16 @@ def new_net(fetches: bool) -> AlignOperands:
     return FetchOperands() if fetches else AlignOperands()
 
 
+class _Checkpointed(Protocol):
+    """What upstream's `gradient_checkpointing_enable` adds to a module."""
+
+    _gradient_checkpointing_func: Callable[..., Any]
+
+
 def cover_checkpoint(module: nn.Module) -> None:
     checkpoint = vars(module).get("_gradient_checkpointing_func")
     if checkpoint is not None and not isinstance(checkpoint, _AlignedCheckpoint):
-        module._gradient_checkpointing_func = _AlignedCheckpoint(checkpoint)
+        cast(_Checkpointed, module)._gradient_checkpointing_func = _AlignedCheckpoint(checkpoint)
 
 
 def unscoped(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Where each weight of a loaded model belongs under a device map: where loading with that map would put it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,10 @@ from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap, Place
 from .quantized_loading import map_for_checks
 from .relocation import CPU, Weight
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,12 @@ class Placement:
 
 
 def resolved(
-    model: Any, weights: list[Weight], device_map: Any, max_memory: Any, offload_pinned: Any, expert_cache: int
+    model: "PreTrainedModel",
+    weights: list[Weight],
+    device_map: Any,
+    max_memory: Any,
+    offload_pinned: Any,
+    expert_cache: int,
 ) -> Any:
     """The map that `from_pretrained` would load with. It raises all that it can before anything moves."""
     from ..integrations.accelerate import check_and_set_device_map

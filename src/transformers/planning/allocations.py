@@ -1,7 +1,7 @@
 """Counts the bytes that code would allocate, by running it on `meta` tensors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +39,12 @@ class _Lease:
         self.events.append((self.allocation, -self.allocation.size))
 
 
+class _Leased(Protocol):
+    """A storage that a `Meter` has counted."""
+
+    _lease: _Lease
+
+
 class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +61,7 @@ class Meter(TorchDispatchMode):
         inputs = [each.untyped_storage() for each in tree_leaves(args) if isinstance(each, Tensor)]
         for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
             if not any(storage is other for other in inputs):
-                storage._lease = _Lease(self, storage.nbytes())
+                cast(_Leased, storage)._lease = _Lease(self, storage.nbytes())
         return result
 
     def figures(self) -> dict[str, tuple[int, int]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -11,6 +11,10 @@ from ..pytorch_utils import Conv1D
 from ..quantizers.base import HfQuantizer
 from ..quantizers.quantizers_utils import should_convert_module
 from .matrices import FLOAT32, Matrix, PackedSize, matrices_of
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 # In 4 bits, a block of values shares a scale. Nested, that is a byte, and a block of scales shares a scale in turn.
@@ -21,7 +25,7 @@ TABLE, NESTED_TABLE = 16 * FLOAT32, 257 * FLOAT32
 EXPERT_SCALE = re.compile(r"(\.experts\.|moe\.\w+_(linear|proj)\.).*(absmax|SCB)$")
 
 
-def bnb_sizes(model: Any, settings: dict[str, Any]) -> dict[str, PackedSize]:
+def bnb_sizes(model: "PreTrainedModel", settings: dict[str, Any]) -> dict[str, PackedSize]:
     """By name, for linear layers and fused experts."""
     if settings.get("load_in_8bit") and settings.get("llm_int8_has_fp16_weight"):
         return {}

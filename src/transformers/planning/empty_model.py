@@ -3,7 +3,7 @@
 import copy
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +15,10 @@ from ..quantizers.auto import AutoHfQuantizer
 from ..utils import ContextManagers
 from .matrices import PackedSize
 from .quantization import Quantization
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 GENERATING = (
@@ -68,7 +72,7 @@ class EmptyModel:
         budgets: Mapping[Place, int] | None = None,
     ) -> None:
         if isinstance(source, nn.Module):
-            source = source.get_base_model() if hasattr(source, "get_base_model") else source  # PEFT's wrapper
+            source = _without_peft_wrapper(source)
             kind, config, dtype = type(source), copy.deepcopy(source.config), dtype or source.dtype
         else:
             config = AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -122,6 +126,10 @@ class EmptyModel:
                 self.sizes[f"{path}.adapter"] = size
 
 
+def _without_peft_wrapper(model: Any) -> "PreTrainedModel":
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _model_class(config: Any) -> Any:
     """The checkpoint's own, else one that generates, else the bare model."""
     library = importlib.import_module("..", __package__)
@@ -146,7 +154,7 @@ def _built(kind: Any, config: Any, quantizer: Any = None) -> Any:
     return model
 
 
-def _sizes(model: Any, quantizer: Any) -> dict[str, int]:
+def _sizes(model: "PreTrainedModel", quantizer: Any) -> dict[str, int]:
     sizes = compute_module_sizes(model, quantizer, only_modules=False)[0]
     kept_in_float32 = model._get_dtype_plan(model.config.dtype)
     weights = {}

@@ -134,6 +134,7 @@ def _key_value_width(block: nn.Module, layer: Any) -> int:
 def _state_bytes(block: nn.Module, itemsize: int) -> int:
     """The last inputs of each short convolution, and the recurrent state, which is in float32."""
     total = 0
+    module: Any  # each architecture has its own attributes
     for module in block.modules():
         if isinstance(module, nn.Conv1d):
             total += module.in_channels * module.kernel_size[0] * itemsize

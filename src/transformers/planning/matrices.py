@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
 from ..placement.blocks import entry_for, routed_experts_in
 from ..pytorch_utils import Conv1D
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 FLOAT32 = 4
@@ -39,7 +43,7 @@ class Matrix(NamedTuple):
         return self.packed(bits) + blocks * bytes_per_block
 
 
-def matrices_of(model: Any) -> Iterator[tuple[str, int, Matrix]]:
+def matrices_of(model: "PreTrainedModel") -> Iterator[tuple[str, int, Matrix]]:
     """The name of each weight that is not tied to another, how many matrices are stacked in it, and one of them."""
     experts, itemsize = routed_experts_in(model), model.config.dtype.itemsize
     for path, module in model.named_modules():

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,6 +13,10 @@ from .bnb_sizes import bnb_sizes, has_quantized_experts, is_fused_experts
 from .checkpoints import tensor_names
 from .matrices import PackedSize
 from .memory import gpus_in
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 FP8 = ("fp8", "mxfp8")
@@ -52,7 +56,7 @@ class Quantization:
         return not self.is_saved and bool(self.settings.get("llm_int8_enable_fp32_cpu_offload"))
 
     def sizes(
-        self, model: Any, source: str | os.PathLike | nn.Module, budgets: Mapping[Place, int] | None
+        self, model: "PreTrainedModel", source: str | os.PathLike | nn.Module, budgets: Mapping[Place, int] | None
     ) -> dict[str, PackedSize] | None:
         """By name, for the quantized weights of the empty `model`. None if only the format's library can tell."""
         if not self.is_used:
@@ -67,7 +71,7 @@ class Quantization:
             return quantized.packed_sizes(model, self.settings)
         return None
 
-    def _bnb_sizes(self, model: Any, source: str | os.PathLike | nn.Module) -> dict[str, PackedSize]:
+    def _bnb_sizes(self, model: "PreTrainedModel", source: str | os.PathLike | nn.Module) -> dict[str, PackedSize]:
         sizes = bnb_sizes(model, self.settings)
         experts = {name for name in sizes if is_fused_experts(model.get_submodule(name.rpartition(".")[0]))}
         if not experts or not self.is_saved:
@@ -87,7 +91,9 @@ class Quantization:
             self.notes.append("The checkpoint's experts are not quantized, and take their full size.")
         return {name: size for name, size in sizes.items() if name not in plain}
 
-    def _compressed_tensors_sizes(self, model: Any, budgets: Mapping[Place, int] | None) -> dict[str, PackedSize]:
+    def _compressed_tensors_sizes(
+        self, model: "PreTrainedModel", budgets: Mapping[Place, int] | None
+    ) -> dict[str, PackedSize]:
         groups = (self.settings.get("config_groups") or {}).values()
         has_fp8 = any(quantized.is_fp8(group.get("weights") or {}) for group in groups)
         keeps_fp8 = has_fp8 and bool(self.settings.get("use_optimized_inference")) and self._keeps_fp8(budgets)

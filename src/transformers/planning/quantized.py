@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .matrices import FLOAT32, Matrix, PackedSize, matrices_of
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 INT32 = 4
 
 
-def packed_sizes(model: Any, settings: dict[str, Any]) -> dict[str, PackedSize]:
+def packed_sizes(model: "PreTrainedModel", settings: dict[str, Any]) -> dict[str, PackedSize]:
     """By name, for the weights that are quantized."""
     size_of, head = FORMATS[method_of(settings)], model.get_output_embeddings()
     # Only these two formats can quantize the head, and they say so.

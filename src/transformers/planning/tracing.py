@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from ..utils import logging
 from .allocations import Kernels, Meter
 from .workload import Workload
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 logger = logging.get_logger(__name__)
@@ -24,7 +28,7 @@ class Traced(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, model: Any, kinds: dict[str, Any]) -> None:
+    def __init__(self, model: "PreTrainedModel", kinds: dict[str, Any]) -> None:
         """`kinds` is by the name of each part that is a module. Of blocks with an equal one, only the first runs."""
         self.model, self.kinds = model, kinds
 
@@ -128,7 +132,7 @@ def image_shape(config: Any) -> tuple[int, int, int] | None:
     return (getattr(vision, "num_channels", 3), side, side) if isinstance(side, int) else None
 
 
-def keeps_last_logits(model: Any) -> bool:
+def keeps_last_logits(model: "PreTrainedModel") -> bool:
     return hasattr(model, "_supports_logits_to_keep") and model._supports_logits_to_keep()
 
 

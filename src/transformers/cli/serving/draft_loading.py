@@ -1,7 +1,7 @@
 """Loads a draft, and finds out whether a target can take it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,7 +15,11 @@ from .model_manager import ModelLoader
 from .utils import parse_model_id
 
 
-def load_draft(loader: ModelLoader, name: str, device_map: dict[str, Any], **options: Any) -> Any:
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
+
+
+def load_draft(loader: ModelLoader, name: str, device_map: dict[str, Any], **options: Any) -> "PreTrainedModel":
     """`loader` is the target's, whose quantization and attention need not suit the draft."""
     plain = ModelLoader(trust_remote_code=loader.trust_remote_code)
     return plain._load_model(name, dtype=loader.dtype, device_map=device_map, **options)
@@ -44,12 +48,12 @@ def require_language_model(config: Any) -> None:
         raise ValueError(f"the server drafts with decoder-only models alone, and {config.model_type} has an encoder.")
 
 
-def require_fit(target: Any, draft: Any) -> None:
+def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel") -> None:
     """The two need no weights."""
     validate_drafting(target, target.generation_config, {"assistant_model": draft})
 
 
-def try_out(draft: ServedDraft, target: Any, processor: Any) -> None:
+def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> None:
     """Some pairs fail only when they run, which is better found now than by each request."""
     ids = torch.tensor([getattr(processor, "tokenizer", processor).encode("a test") or [0]], device=target.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": processor}

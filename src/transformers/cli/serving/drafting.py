@@ -1,7 +1,12 @@
 """A served model's draft: which requests get it, and the counts that their answers report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
 
 
 class Answer(list):
@@ -10,7 +15,7 @@ class Answer(list):
     details: dict[str, int]
 
 
-def details_of(tokens: Any) -> dict[str, int] | None:
+def details_of(tokens: Sequence[int]) -> dict[str, int] | None:
     return getattr(tokens, "details", None)
 
 
@@ -23,11 +28,11 @@ class ServedDraft:
         is_seeded: Whether the server has a seed for all requests.
     """
 
-    model: Any = None
+    model: "PreTrainedModel | None" = None
     tokenizer: Any = None
     is_seeded: bool = False
 
-    def generate(self, target: Any, kwargs: dict[str, Any], seed: int | None = None) -> Answer:
+    def generate(self, target: "PreTrainedModel", kwargs: dict[str, Any], seed: int | None = None) -> Answer:
         if self.model is not None and _can_be_drafted(target, kwargs, self.is_seeded or seed is not None):
             drafting = {"assistant_model": self.model, "assistant_tokenizer": self.tokenizer}
             kwargs = drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs
@@ -40,13 +45,13 @@ class ServedDraft:
         return answer
 
 
-def device_for_threads(target: Any) -> Any:
+def device_for_threads(target: "PreTrainedModel") -> Any:
     """The device to set torch's threads by. A draft on the CPU needs them all, wherever its target is."""
     draft = getattr(getattr(target, "served_draft", None), "model", None)
     return draft.device if draft is not None and draft.device.type == "cpu" else target.device
 
 
-def _can_be_drafted(target: Any, kwargs: dict[str, Any], is_seeded: bool) -> bool:
+def _can_be_drafted(target: "PreTrainedModel", kwargs: dict[str, Any], is_seeded: bool) -> bool:
     """The other requests are served as without a draft."""
     from ...cache_utils import StaticCache
     from ...generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationMode

@@ -3,13 +3,17 @@
 import threading
 from collections.abc import Mapping
 from math import ceil, lcm
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .cache import PagedAttentionCache
 from .cache_allocators import CachePool
+
+
+if TYPE_CHECKING:
+    from .split_cache import SplitPagedCache
 
 
 class CacheShare:
@@ -24,7 +28,7 @@ class CacheShare:
     restore_memory = PagedAttentionCache.restore_memory
     max_num_sectors = PagedAttentionCache._max_num_sectors
 
-    def __init__(self, cache: Any, device: torch.device, layers: Mapping[int, Any]) -> None:
+    def __init__(self, cache: "SplitPagedCache", device: torch.device, layers: Mapping[int, Any]) -> None:
         """`layers` has, for each layer on `device`, an allocator of that layer alone, which is given its pages."""
         self.device, self.num_sectors = device, cache.num_sectors
         self.max_batch_tokens, self.tokens_per_sector = cache.max_batch_tokens, cache.tokens_per_sector

@@ -24,6 +24,7 @@ from .utils import WorkloadHints
 
 
 if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
     from .continuous_api import ContinuousBatchingManager, ContinuousBatchProcessor
 
 
@@ -33,7 +34,9 @@ SAMPLES_PER_WEIGHT = 32
 class Placement:
     """Where a manager's model is, which decides its config, its cache and its buffers."""
 
-    def __init__(self, model: Any, config: ContinuousBatchingConfig, hints: WorkloadHints | None) -> None:
+    def __init__(
+        self, model: "PreTrainedModel", config: ContinuousBatchingConfig, hints: WorkloadHints | None
+    ) -> None:
         """`config` is as the user gave it."""
         self._model = model
         self._config = config
@@ -65,7 +68,7 @@ class Placement:
 class ModelWatch:
     """Drops what a batch processor has from an earlier state of the model: cached prefixes and CUDA graphs."""
 
-    def __init__(self, model: Any, has_graphs: bool) -> None:
+    def __init__(self, model: "PreTrainedModel", has_graphs: bool) -> None:
         self._model = model
         self._has_graphs = has_graphs
         self._pass = self._traced_pass()
@@ -95,13 +98,13 @@ class ModelWatch:
         return tracer.trace(), fingerprint(self._model).addresses
 
 
-def _signs_of(model: Any) -> tuple[Any, ...]:
+def _signs_of(model: "PreTrainedModel") -> tuple[Any, ...]:
     """What can be seen of a model's state without reading all of its weights."""
     hooks = [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
     return fingerprint(model).attributes, hooks, _sampled_weights(model)
 
 
-def _sampled_weights(model: Any) -> list[list[int]]:
+def _sampled_weights(model: "PreTrainedModel") -> list[list[int]]:
     """Some bytes of each weight. A fused optimizer or an edit through `.data` leaves no other sign."""
     by_device = defaultdict(list)
     for weight in model.parameters():

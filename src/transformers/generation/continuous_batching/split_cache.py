@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,11 @@ from .cache import PagedAttentionCache
 from .cache_share import CacheShare
 
 
-def build_cache(model: Any, cached_tensor_meta: dict[int, Any], **settings: Any) -> PagedAttentionCache:
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
+
+
+def build_cache(model: "PreTrainedModel", cached_tensor_meta: dict[int, Any], **settings: Any) -> PagedAttentionCache:
     """Upstream's cache for a model on one device. `settings` are the other arguments of that class."""
     used = {keys_device for (_, _, keys_device), _ in cached_tensor_meta.values()}
     used |= {device for device in compute_devices(model) if device.type != "cpu"}

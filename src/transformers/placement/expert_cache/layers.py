@@ -1,7 +1,7 @@
 """Finds the experts that a map offloads, and the kind of cache that suits each layer of them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,6 +13,10 @@ from .fused import FusedCache
 from .own_layouts import CACHES_BY_CLASS
 from .separate import large_tensors_of
 from .stacked import StackedCache, has_interface
+
+
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def experts_among(holder: nn.Module) -> list[nn.Module]:
     return [child for child in holder.children() if any(map(large_tensors_of, child.modules()))]
 
 
-def _decodes(model: Any, path: str) -> bool:
+def _decodes(model: "PreTrainedModel", path: str) -> bool:
     """An encoder runs once in a call, on all of its input."""
     return not (model.config.is_encoder_decoder and "encoder" in path.split("."))
 

@@ -1,12 +1,16 @@
 """compressed-tensors unpacks a model at its first pass. It would first remove all hooks, to offload by itself."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .base import Format
+
+
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
 
 
 class CompressedTensors(Format):
@@ -17,7 +21,7 @@ class CompressedTensors(Format):
         quantizer.param_element_size = _element_size_once_unpacked
 
 
-def _element_size_once_unpacked(model: Any, name: str, weight: Tensor) -> float:
+def _element_size_once_unpacked(model: "PreTrainedModel", name: str, weight: Tensor) -> float:
     """So that "auto" leaves room for the first pass."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)

@@ -2,13 +2,17 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ...utils import logging
 from .base import Format, brought
+
+
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
 
 
 logger = logging.get_logger(__name__)
@@ -40,7 +44,7 @@ class Gptq(Format):
                 'Load the model with another `backend` in its config, such as "marlin", "torch" or "torch_awq".'
             )
 
-    def finish_loading(self, quantizer: Any, model: nn.Module) -> None:
+    def finish_loading(self, quantizer: Any, model: "PreTrainedModel") -> None:
         """A layer's `post_init` repacks its weights for the kernel, which it can do only on the GPU."""
         layers: list[Any] = [module for module in model.modules() if self.packed_tensor(module) is not None]
         shapes = [layer.qweight.shape for layer in layers]

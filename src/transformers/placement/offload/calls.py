@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..formats import format_of
-from ..hooks import EXPERT_CACHE, device_hook, hook_device, is_model, offloads
+from ..hooks import EXPERT_CACHE, Hooked, device_hook, hook_device, is_model, offloads
 from ..module_views import rebound
 from ..scopes import Aligned, innermost
 from .fetching import FetchOperands
 from .refetching import keeping_no_weights
 from .routed_experts import routed_call
 from .views import FetchedView, view_of_experts
+
+
+if TYPE_CHECKING:
+    from .hook import AlignDevicesHook
 
 
 TORCH_ONLY_PACKAGES = ("torch.nn.", "transformers.pytorch_utils")
@@ -33,7 +37,7 @@ def children_read_by_kernels(module: nn.Module) -> list[str]:
 
 
 def _wrap(module: nn.Module) -> None:
-    module._old_forward = _Fetching(module, "_old_forward", fetches=True)
+    cast(Hooked, module)._old_forward = _Fetching(module, "_old_forward", fetches=True)
 
 
 class _Fetching(Aligned):
@@ -79,7 +83,7 @@ class _Fetching(Aligned):
         return forward(*args, **kwargs)
 
 
-def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: Any) -> list[str]:
+def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: "AlignDevicesHook") -> list[str]:
     """The parts whose weights come before the call. All others come as torch's functions read them."""
     if hook.preloads:
         return [path for path, _ in module.named_modules()]
@@ -88,7 +92,7 @@ def _parts_fetched_whole(module: nn.Module, forward: Callable[..., Any], hook: A
     return ["", *children_read_by_kernels(module)]
 
 
-def _uses_torch_alone(module: nn.Module, forward: Callable[..., Any], hook: Any) -> bool:
+def _uses_torch_alone(module: nn.Module, forward: Callable[..., Any], hook: "AlignDevicesHook") -> bool:
     if getattr(module, "_reads_weights_through_torch", False):
         return True
     package = getattr(forward, "__module__", None) or ""

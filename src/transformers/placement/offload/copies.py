@@ -69,7 +69,9 @@ def forget_origin(copy: Tensor) -> None:
 
 def saving_origins() -> AbstractContextManager:
     """In here autograd saves the origin of a copy in its place. Other tensors go to the hooks that were active."""
-    if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch.is_grad_enabled():
+        return nullcontext()
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return nullcontext()
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if outer is not None and getattr(outer[0], "__module__", None) == __name__:

@@ -38,8 +38,8 @@ def own_folder(parent: Any, device_map: Any) -> Any:
 
 
 @contextmanager
-def writing_to(folder: Any, name: str) -> Iterator[None]:
-    if getattr(folder, "is_unannounced", False):
+def writing_to(folder: OwnFolder | str | os.PathLike, name: str) -> Iterator[None]:
+    if isinstance(folder, OwnFolder) and folder.is_unannounced:
         folder.is_unannounced = False
         logger.warning(f"Offloading to {folder}, which goes with the model. Pass `offload_folder` to choose the disk.")
     try:

@@ -12,7 +12,7 @@ from .. import optimizer_state
 from ..formats.wrappers import is_wrapper, largest_inner_tensor, rebuilt
 from .copies import dtype_in_products, note_origin, saving_origins
 from .pages import host_view, mapped_copy, on_host
-from .watching import WatchedWeight, stop_watching
+from .watching import WatchedWeight, make_plain_parameter, stop_watching
 
 
 __all__ = ["PinnedWeight", "is_pinned", "on_host", "pin", "pinned_wrapper", "staying_pinned"]
@@ -44,7 +44,7 @@ class PinnedWeight(WatchedWeight):
             return mapped_copy(result, result.device).requires_grad_(result.requires_grad)
         if name == "__set__" and isinstance(args[0], cls) and not is_pinned(args[0]):  # as in a cast or a move
             stop_watching(args[0])
-            args[0].__class__ = nn.Parameter
+            make_plain_parameter(args[0])
             if args[0].is_cuda:
                 pin(args[0], args[0].device)
         return result

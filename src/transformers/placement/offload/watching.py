@@ -107,7 +107,12 @@ def values_of(weight: Tensor) -> Tensor:
 def stop_watching(weight: Tensor) -> None:
     _end_watch(weight)
     if type(weight) is WatchedWeight:
-        weight.__class__ = nn.Parameter
+        make_plain_parameter(weight)
+
+
+def make_plain_parameter(weight: Tensor) -> None:
+    """Changes its class in place, so that its ties and optimizers keep it."""
+    weight.__class__ = nn.Parameter
 
 
 def note_change() -> None:
