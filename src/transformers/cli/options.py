@@ -48,8 +48,10 @@ def read_device_maps(path: str | Path) -> tuple[dict[str, Any], dict[str, Any] |
     except ValueError as error:
         raise ValueError(f"{path} is not a device map in JSON: {error}") from error
     is_plan = isinstance(content, dict) and isinstance(content.get("device_map"), dict)
-    target, draft = (content["device_map"], content.get("assistant_device_map")) if is_plan else (content, None)
-    if not all(isinstance(each, dict) and each for each in ([target] if draft is None else [target, draft])):
+    target = content["device_map"] if is_plan else content
+    draft = content.get("assistant_device_map") if is_plan else None
+    maps = [target] if draft is None else [target, draft]
+    if not all(isinstance(each, dict) and each for each in maps):
         raise ValueError(f'{path} must hold a JSON object with entries, like {{"model": 0, "lm_head": 1}}.')
     if is_plan:
         from ..placement.planned_maps import PlannedMap

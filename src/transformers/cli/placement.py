@@ -41,10 +41,20 @@ def placement(
     from ..planning.planner import plan_placement
 
     own_map = None if check is None else read_device_maps(check)[0]
-    settings: dict[str, Any] = {"num_beams": num_beams, "dtype": dtype, "prefill_chunk_size": prefill_chunk_size}
-    settings |= {"quantization_config": _quantization_config(quantization), "device_map": own_map}
-    settings |= {"use_cuda_graph": use_cuda_graph, "expert_cache": expert_cache}
-    plan = plan_placement(model, assistant, max_memory, batch_size, max_length, **settings)
+    plan = plan_placement(
+        model,
+        assistant,
+        max_memory,
+        batch_size,
+        max_length,
+        num_beams=num_beams,
+        dtype=dtype,
+        quantization_config=_quantization_config(quantization),
+        device_map=own_map,
+        prefill_chunk_size=prefill_chunk_size,
+        use_cuda_graph=use_cuda_graph,
+        expert_cache=expert_cache,
+    )
     typer.echo(json.dumps(plan.to_dict(), indent=2) if output_format == "json" else plan)
 
 

@@ -96,7 +96,9 @@ class Flags:
             target = self._checked(target, "the entry")
         if self.assistant_device not in (None, "auto"):
             return target, _whole_on(self.assistant_device, "--assistant-device")
-        return target, self._checked(draft, "the draft's entry") if draft and self.assistant_model else None
+        if draft and self.assistant_model:
+            return target, self._checked(draft, "the draft's entry")
+        return target, None
 
     def _checked(self, device_map: dict[str, Any], source: str) -> dict[str, Any]:
         with blaming(f"--device-map {self.device_map}"):

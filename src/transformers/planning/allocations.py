@@ -31,7 +31,9 @@ class _Lease:
     """Lives on a storage, and so as long as it does."""
 
     def __init__(self, meter: "Meter", size: int) -> None:
-        self.meter, self.events, self.allocation = meter, meter.events, Allocation(meter.part, size)
+        self.meter = meter
+        self.events = meter.events
+        self.allocation = Allocation(meter.part, size)
         self.events.append((self.allocation, size))
 
     def __del__(self) -> None:
@@ -48,7 +50,8 @@ class _Leased(Protocol):
 class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.part, self.operations = "", 0
+        self.part = ""
+        self.operations = 0
         self.events: list[tuple[Allocation, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -70,9 +73,13 @@ class Meter(TorchDispatchMode):
         peaks: dict[str, int] = {}
         alive = 0
         for allocation, change in self.events:
-            alive += change * allocation.is_freed
+            is_freed = allocation.is_freed
+            if is_freed:
+                alive += change
             if change >= 0:
-                kept[allocation.part] = kept.get(allocation.part, 0) + change * (not allocation.is_freed)
+                kept.setdefault(allocation.part, 0)
+                if not is_freed:
+                    kept[allocation.part] += change
                 peaks[allocation.part] = max(peaks.get(allocation.part, 0), alive)
         return {part: (kept[part], peak) for part, peak in peaks.items()}
 
@@ -85,7 +92,8 @@ class Kernels(TorchFunctionMode):
         self.on_gpu = on_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name == "scaled_dot_product_attention":
             return self._attention(*args, **kwargs)
         if "grouped_mm" in name:

@@ -16,7 +16,8 @@ from .workload import Workload
 Budgets = Mapping[Place, int]
 # Beside offloaded weights, a prompt's pass gets this share of a GPU, as all that it takes pushes more of them off.
 # To that end a chunk is no shorter than this, as each chunk fetches them again.
-WORKING_SHARE, SHORTEST_OFFLOADED_CHUNK = 1 / 4, 512
+WORKING_SHARE = 1 / 4
+SHORTEST_OFFLOADED_CHUNK = 512
 
 
 class Arrangement(NamedTuple):
@@ -35,7 +36,8 @@ Way = Callable[[Budgets, Workload], Arrangement | None]
 
 class Arranger:
     def __init__(self, target: Footprint, draft: Footprint | None) -> None:
-        self.target, self.draft = target, draft
+        self.target = target
+        self.draft = draft
         self._packers: dict[tuple[Footprint, Workload], Packer] = {}
         # From the best to the worst. A draft never pushes a target off the GPUs that fits there without it.
         self.ways: list[Way] = [self.all_on_gpus, self.draft_on_cpu, self.offloaded, self.on_cpu]
@@ -71,7 +73,8 @@ class Arranger:
         return 0 if self.draft is None else self._packer(self.draft, workload.for_draft).whole
 
     def all_on_gpus(self, budgets: Budgets, workload: Workload) -> Arrangement | None:
-        pack, hosts = self._packer(self.target, workload).on_gpus, self._gpus_for_draft(budgets, workload)
+        pack = self._packer(self.target, workload).on_gpus
+        hosts = self._gpus_for_draft(budgets, workload)
         for gpu in hosts:  # a GPU of its own
             if device_map := pack({**budgets, gpu: 0}):
                 return Arrangement(device_map, gpu, workload)
@@ -84,7 +87,8 @@ class Arranger:
 
     def offloaded(self, budgets: Budgets, workload: Workload) -> Arrangement | None:
         """A block of drafted tokens fetches dense weights once, which repays the draft's room on a GPU."""
-        packer, gpus = self._packer(self.target, workload), self._gpus_for_draft(budgets, workload)
+        packer = self._packer(self.target, workload)
+        gpus = self._gpus_for_draft(budgets, workload)
         on_cpu = self._beside_draft(packer.with_offload, ["cpu"], budgets, workload)
         if self.draft is None or (on_cpu and not packer.fetches_dense_weights(on_cpu.device_map)):
             return on_cpu

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 
 # In 4 bits, a block of values shares a scale. Nested, that is a byte, and a block of scales shares a scale in turn.
-BLOCK, NESTED_BLOCK = 64, 256
+BLOCK = 64
+NESTED_BLOCK = 256
 # The tables that say what each code stands for. The nested one comes with an offset.
-TABLE, NESTED_TABLE = 16 * FLOAT32, 257 * FLOAT32
+TABLE = 16 * FLOAT32
+NESTED_TABLE = 257 * FLOAT32
 # The name of a scale of routed experts in a checkpoint. Some, such as Granite's, are not called experts there.
 EXPERT_SCALE = re.compile(r"(\.experts\.|moe\.\w+_(linear|proj)\.).*(absmax|SCB)$")
 

@@ -17,7 +17,8 @@ def in_place_of_whole_layers(best: Arrangement, arranger: Arranger, budgets: Bud
 
     It is `best` and 0 unless `best` offloads experts already, the RAM holds all, and a token then fetches less.
     """
-    target, workload = arranger.target, best.workload
+    target = arranger.target
+    workload = best.workload
     before = Layout(target, DeviceMap.of(best.device_map))
     if not isinstance(before.main, int) or not before.cached_layers or "disk" in before.places.values():
         return best, 0

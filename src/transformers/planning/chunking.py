@@ -23,7 +23,8 @@ def with_smaller_chunks(target: Footprint, workload: Workload) -> list[Workload]
 
 def may_chunk_unasked(target: Footprint) -> bool:
     """Whether `generate()` takes the model's prompts in chunks, and with the same result."""
-    model, config = target.model, target.config
+    model = target.model
+    config = target.config
     if not model.can_generate() or not model._supports_default_dynamic_cache():
         return False
     is_multimodal = config is not model.config

@@ -73,7 +73,9 @@ class EmptyModel:
     ) -> None:
         if isinstance(source, nn.Module):
             source = _without_peft_wrapper(source)
-            kind, config, dtype = type(source), copy.deepcopy(source.config), dtype or source.dtype
+            kind = type(source)
+            config = copy.deepcopy(source.config)
+            dtype = dtype or source.dtype
         else:
             config = AutoConfig.from_pretrained(source, trust_remote_code=False)
             kind = _model_class(config)

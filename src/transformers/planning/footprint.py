@@ -3,12 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..packed_experts.products import MAX_UNPACKED_VALUES
 from ..placement.expert_cache.layers import ExpertLayer, expert_layers
@@ -36,6 +37,8 @@ UNPACKING_BYTES = 8
 
 @dataclass(frozen=True)
 class Part:
+    """The smallest thing that a plan puts on one device: a block, a leaf module or a lone tensor."""
+
     name: str
     weights: dict[str, int]  # bytes by name
     layer: LayerMemory | None  # for a block
@@ -43,6 +46,8 @@ class Part:
 
 
 class Need(NamedTuple):
+    """The bytes that a part needs besides its weights."""
+
     cache: int
     surplus: int  # what else it holds on to during a prompt's pass
     working: int
@@ -53,16 +58,19 @@ class Need(NamedTuple):
 
 
 class Footprint:
+    """Splits a model into parts, and estimates the memory of each. It reads no weights."""
+
     def __init__(
         self,
         source: Any,
-        dtype: Any = None,
+        dtype: torch.dtype | None = None,
         quantization_config: Any = None,
         budgets: Mapping[Place, int] | None = None,
     ) -> None:
-        self.name = (source.name_or_path or type(source).__name__) if isinstance(source, nn.Module) else str(source)
+        self.name = _name_of(source)
         self.empty = EmptyModel(source, dtype, quantization_config, budgets)
-        self.model, self.offloading = self.empty.model, Offloading(self.empty)
+        self.model = self.empty.model
+        self.offloading = Offloading(self.empty)
         self._size = sum(self.empty.sizes.values())
         self.dtype = self.model.config.dtype
         self.config = self.model.config.get_text_config(decoder=True)
@@ -74,20 +82,23 @@ class Footprint:
         self._needs: dict[Workload, list[Need]] = {}
 
     def length(self, workload: Workload) -> int:
-        """A model without rotary positions cannot go past its own."""
-        limit = getattr(self.config, "max_target_positions", None) or getattr(
-            self.config, "max_position_embeddings", None
-        )
-        is_limited = isinstance(limit, int) and limit > 0 and not getattr(self.config, "rope_parameters", None)
-        return min(workload.max_length, limit) if is_limited and limit else workload.max_length
+        """The most tokens in a row. A model without rotary positions cannot go past its own limit."""
+        if getattr(self.config, "rope_parameters", None):
+            return workload.max_length
+        limit = getattr(self.config, "max_target_positions", None)
+        if not limit:
+            limit = getattr(self.config, "max_position_embeddings", None)
+        if isinstance(limit, int) and limit > 0:
+            return min(workload.max_length, limit)
+        return workload.max_length
 
     def weights_and_cache(self, workload: Workload) -> int:
-        """Less than the model needs under any map."""
+        """A lower bound on the bytes that the model needs under any map."""
         caches = (part.layer.cache(self.length(workload)) for part in self.parts if part.layer)
         return self._size + workload.rows * sum(caches)
 
     def needs(self, workload: Workload) -> list[Need]:
-        """For each part."""
+        """Returns the need of each of `parts`, in their order."""
         if workload not in self._needs:
             traced = self._tracer.trace(workload, self.length(workload))
             self._needs[workload] = [self._need(part, traced.get(part.name), workload) for part in self.parts]
@@ -95,7 +106,7 @@ class Footprint:
 
     @cached_property
     def expert_layers(self) -> list[ExpertLayer]:
-        """Those that can be cached, at the sizes in which they run."""
+        """The layers of experts that can be cached, at the sizes in which they run."""
         layers = []
         for layer in expert_layers(self.model):
             names = [name for name, _ in layer.module.named_parameters(layer.path)]
@@ -104,102 +115,182 @@ class Footprint:
             layers.append(replace(layer, expert_size=max(size // layer.experts, 1)))
         return layers
 
-    def load_room(self, weights: Any) -> int:
-        """Hooks load one module's own weights at a time."""
+    def load_room(self, weights: Iterable[str]) -> int:
+        """The room to fetch these offloaded weights. Hooks load one module's own weights at a time."""
         by_module: Counter[str] = Counter()
         for name in weights:
             by_module[name.rpartition(".")[0]] += self.offloading.load_room(name)
         return max(by_module.values(), default=0)
 
     def _need(self, part: Part, traced: Traced | None, workload: Workload) -> Need:
-        rows, length, generates = workload.rows, self.length(workload), self.model.can_generate()
-        count = min(workload.prefill_chunk_size or length, length)  # the tokens of a row in one pass
-        hidden = rows * self.dtype.itemsize * (getattr(self.config, "hidden_size", None) or 0)
-        vocabulary = getattr(self.config, "vocab_size", 0) if generates else 0
-        cache = rows * part.layer.cache(length) if part.layer else 0
-        if traced is not None:
-            cache = cache if generates else traced.kept
-            surplus, working = max(traced.kept - cache, 0), max(traced.peak, traced.kept)
-            if count < length or self.model.config.is_encoder_decoder:
-                # The cache grows by a copy of its own keys, or of the encoder's.
-                working = traced.peak + max(traced.kept, cache - traced.kept)
-        elif part.layer:
-            # The embeddings, or the encoder's outputs, stay alive through all layers.
-            surplus = rows * part.layer.prompt_surplus(length, count)
-            working = rows * part.layer.working(length, count, workload) + 2 * hidden * count
+        """Adds to the need of the part's forward what generation needs around it, and a margin."""
+        rows = workload.rows
+        length = self.length(workload)
+        pass_tokens = rows * self._pass_length(workload)
+        generates = self.model.can_generate()
+
+        if traced is None:
+            forward = self._estimated_need(part, workload)
         else:
-            surplus, working = 0, 3 * hidden * count
-            if part.is_head and not keeps_last_logits(self.model) and not self.model.config.is_encoder_decoder:
-                working += rows * vocabulary * self.dtype.itemsize * count
+            forward = self._traced_need(part, traced, workload)
+        cache = forward.cache
+        working = forward.working
         if part.is_head or part is self.parts[0]:
-            working += rows * vocabulary * FLOAT32 * LOGITS_COPIES * workload.block
-        working += self._beside(part, workload, rows * count) + rows * length * LOOP_BYTES
-        copies = self._expert_copies(part, workload, rows * count)
-        if generates and part.layer and self._modules[part.name] not in self._decoder_modules:
-            return Need(cache, surplus, 0, early=int((working + copies) * MARGIN))
+            working += rows * self._vocabulary_size * FLOAT32 * LOGITS_COPIES * workload.block
+        working += self._unpacking_room(part, pass_tokens)
+        working += self._other_input_room(part, workload, pass_tokens)
+        working += rows * length * LOOP_BYTES
+        copies = self._expert_copies(part, workload, pass_tokens)
+
+        is_encoder_block = generates and part.layer and self._modules[part.name] not in self._decoder_modules
+        if is_encoder_block:
+            return Need(cache, forward.surplus, working=0, early=int((working + copies) * MARGIN))
         if generates and workload.is_replayed:
             # The graphs keep their memory through the next call's prompt.
-            working += graph_pools(part.layer, length, workload, vocabulary * self.dtype.itemsize)
-            cache += rows * static_cache(part.layer, length) if part.layer else 0
+            working += graph_pools(part.layer, length, workload, self._vocabulary_size * self.dtype.itemsize)
+            if part.layer:
+                cache += rows * static_cache(part.layer, length)
             # A graph may copy pinned experts too.
-            working, copies = working + copies, 0
-        return Need(cache, surplus, int(working * MARGIN), expert_copies=int(copies * MARGIN))
+            working += copies
+            copies = 0
+        return Need(cache, forward.surplus, int(working * MARGIN), expert_copies=int(copies * MARGIN))
+
+    def _traced_need(self, part: Part, traced: Traced, workload: Workload) -> Need:
+        """The need of the part's forward, from the allocations in a trace."""
+        length = self.length(workload)
+        if not self.model.can_generate():
+            cache = traced.kept
+        elif part.layer:
+            cache = workload.rows * part.layer.cache(length)
+        else:
+            cache = 0
+        surplus = max(traced.kept - cache, 0)
+
+        is_chunked = self._pass_length(workload) < length
+        if is_chunked or self.model.config.is_encoder_decoder:
+            # The cache grows by a copy of its own keys, or of the encoder's.
+            working = traced.peak + max(traced.kept, cache - traced.kept)
+        else:
+            working = max(traced.peak, traced.kept)
+        return Need(cache, surplus, working)
+
+    def _estimated_need(self, part: Part, workload: Workload) -> Need:
+        """The need of the part's forward, from the config, where it could not be traced."""
+        rows = workload.rows
+        length = self.length(workload)
+        pass_length = self._pass_length(workload)
+        hidden_states = rows * pass_length * self._hidden_bytes
+        if part.layer:
+            cache = rows * part.layer.cache(length)
+            surplus = rows * part.layer.prompt_surplus(length, pass_length)
+            # The embeddings, or the encoder's outputs, stay alive through all layers.
+            working = rows * part.layer.working(length, pass_length, workload) + 2 * hidden_states
+            return Need(cache, surplus, working)
+
+        working = 3 * hidden_states
+        if part.is_head and not keeps_last_logits(self.model) and not self.model.config.is_encoder_decoder:
+            working += rows * pass_length * self._vocabulary_size * self.dtype.itemsize
+        return Need(cache=0, surplus=0, working=working)
+
+    def _pass_length(self, workload: Workload) -> int:
+        """The most tokens of a row in one pass."""
+        length = self.length(workload)
+        return min(workload.prefill_chunk_size or length, length)
+
+    @property
+    def _hidden_bytes(self) -> int:
+        """The size of one token's hidden state."""
+        hidden_size = getattr(self.config, "hidden_size", None) or 0
+        return hidden_size * self.dtype.itemsize
+
+    @property
+    def _vocabulary_size(self) -> int:
+        """The number of logits for a token, or 0 for a model that does not generate."""
+        if not self.model.can_generate():
+            return 0
+        return getattr(self.config, "vocab_size", 0)
+
+    def _packed_weights(self, part: Part) -> list[Tensor]:
+        """The part's weights that will be quantized, in their plain shapes."""
+        return [self.model.get_parameter(name) for name in part.weights if name in self.empty.packed]
 
     def _expert_copies(self, part: Part, workload: Workload, tokens: int) -> int:
-        packed = (self.model.get_parameter(name) for name in part.weights if name in self.empty.packed)
-        if not part.layer or not workload.on_gpu or any(weight.ndim == 3 for weight in packed):
+        """The room for the copies of plain experts that a block makes on a GPU."""
+        if not part.layer or not workload.on_gpu:
+            return 0
+        has_packed_experts = any(weight.ndim == 3 for weight in self._packed_weights(part))
+        if has_packed_experts:
             return 0
         return expert_copies(self._modules[part.name], self.config, tokens, self._size)
 
-    def _beside(self, part: Part, workload: Workload, tokens: int) -> int:
-        """What no trace has: a quantized weight as it is unpacked, and the other input."""
-        config, size = self.model.config, 0
-        if packed := [self.model.get_parameter(name) for name in part.weights if name in self.empty.packed]:
-            size += max(self._unpacked(weight, tokens) for weight in packed)
-        hidden = self.dtype.itemsize * (getattr(self.config, "hidden_size", None) or 0)
+    def _other_input_room(self, part: Part, workload: Workload, tokens: int) -> int:
+        """The room for an encoder's outputs or for images, which no trace shows."""
+        config = self.model.config
         if config.is_encoder_decoder and part.layer and part.layer.cross_key_values:
-            size += workload.rows * hidden * (part.layer.encoder_length or self.length(workload))
-        elif hasattr(config, "vision_config") and (shape := image_shape(config)):
-            size += workload.rows * math.prod(shape) * FLOAT32 + tokens * hidden
-        return size
+            encoder_length = part.layer.encoder_length or self.length(workload)
+            return workload.rows * encoder_length * self._hidden_bytes
+        if hasattr(config, "vision_config") and (shape := image_shape(config)):
+            pixels = workload.rows * math.prod(shape) * FLOAT32
+            return pixels + tokens * self._hidden_bytes
+        return 0
 
-    def _unpacked(self, weight: Any, tokens: int) -> int:
+    def _unpacking_room(self, part: Part, tokens: int) -> int:
+        """The room to unpack the part's quantized weights one at a time, which no trace shows."""
+        return max((self._unpacked(weight, tokens) for weight in self._packed_weights(part)), default=0)
+
+    def _unpacked(self, weight: Tensor, tokens: int) -> int:
+        """The bytes that a product with one quantized weight allocates."""
         outputs, inputs = weight.shape[-2:]
         settings = self.empty.quantization.settings
-        name = str(settings.get("bnb_4bit_compute_dtype") if settings.get("load_in_4bit") else self.dtype)
-        itemsize = max(FLOAT32 if "float32" in name else 2, self.dtype.itemsize)
-        is_cast = itemsize != self.dtype.itemsize
-        casts = tokens * (inputs + outputs) * itemsize * is_cast
-        if weight.ndim == 3:
+        compute_dtype = settings.get("bnb_4bit_compute_dtype") if settings.get("load_in_4bit") else self.dtype
+        compute_itemsize = FLOAT32 if "float32" in str(compute_dtype) else 2
+        itemsize = max(compute_itemsize, self.dtype.itemsize)
+
+        bytes_per_value = itemsize
+        cast_activations = 0
+        if itemsize != self.dtype.itemsize:
+            bytes_per_value += self.dtype.itemsize
+            cast_activations = tokens * (inputs + outputs) * itemsize
+
+        if weight.ndim == 3:  # packed experts
             values = min(max(MAX_UNPACKED_VALUES, outputs * inputs), weight.numel())
-            return UNPACKING_BYTES * values + top_k_of(self.config) * casts
+            return UNPACKING_BYTES * values + top_k_of(self.config) * cast_activations
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)
-        return outputs * inputs * (itemsize + self.dtype.itemsize * is_cast) + casts
+        return outputs * inputs * bytes_per_value + cast_activations
 
-    def _kind(self, part: Part) -> Any:
-        """Equal for blocks that allocate alike. The first of a stack does not hold the embeddings beside its input."""
-        stack, _, index = part.name.rpartition(".")
+    def _kind(self, part: Part) -> tuple | None:
+        """A key that is equal for blocks that allocate alike, or None for a part that must be traced itself."""
         if part.layer is None or getattr(self.config, "num_kv_shared_layers", None):
             return None
+        stack, _, index = part.name.rpartition(".")
+        is_first = index == "0"  # it does not hold the embeddings beside its input
         block = self._modules[part.name]
-        return stack, index == "0", part.layer, type(block), tuple(weight.shape for weight in block.parameters())
+        shapes = tuple(weight.shape for weight in block.parameters())
+        return stack, is_first, part.layer, type(block), shapes
 
     def _parts(self, name: str, module: nn.Module, config: Any) -> Iterator[Part]:
-        config = getattr(module, "config", config) if hasattr(module, "base_model_prefix") else config
-        prefix, sizes = f"{name}." if name else "", self.empty.sizes
-        is_listed = bool(name) and type(module).__name__ in self.model._no_split_modules
-        if is_listed or not module._modules or hasattr(module, "parametrizations"):
-            names = [*dict(module.named_parameters(name, remove_duplicate=False)), *dict(module.named_buffers(name))]
-            weights = {weight: sizes.get(weight, 0) for weight in names}
-            is_block = is_listed and name.rpartition(".")[2].isdecimal() and bool(weights)
+        """Yields the parts of `module`, in the order in which they run."""
+        if hasattr(module, "base_model_prefix"):  # a model inside another has its own config
+            config = getattr(module, "config", config)
+        sizes = self.empty.sizes
+
+        is_no_split = bool(name) and type(module).__name__ in self.model._no_split_modules
+        if is_no_split or not module._modules or hasattr(module, "parametrizations"):
+            tensors = [*module.named_parameters(name, remove_duplicate=False), *module.named_buffers(name)]
+            weights = {weight: sizes.get(weight, 0) for weight, _ in tensors}
+            if not weights:
+                return
+            is_block = is_no_split and name.rpartition(".")[2].isdecimal()
             layer = self._layer(name, module, config) if is_block else None
-            if weights:
-                yield Part(name, weights, layer, is_head=module is self.model.get_output_embeddings())
+            yield Part(name, weights, layer, is_head=module is self.model.get_output_embeddings())
             return
-        for own, weight in (module._parameters | module._buffers).items():
+
+        prefix = f"{name}." if name else ""
+        for key, weight in (module._parameters | module._buffers).items():
             if weight is not None:
-                yield Part(prefix + own, {prefix + own: sizes.get(prefix + own, 0)}, None)
+                path = prefix + key
+                yield Part(path, {path: sizes.get(path, 0)}, layer=None)
         children = [(key, child) for key, child in module._modules.items() if child is not None]
         for key, child in sorted(children, key=lambda item: not RUNS_FIRST.search(item[0])):
             yield from self._parts(prefix + key, child, config)
@@ -215,3 +306,10 @@ class Footprint:
     @cached_property
     def _cache_layers(self) -> list[CacheLayer]:
         return cache_layers(self.config)
+
+
+def _name_of(source: Any) -> str:
+    """The name to show for a checkpoint or a loaded model."""
+    if isinstance(source, nn.Module):
+        return str(source.name_or_path or type(source).__name__)
+    return str(source)

@@ -13,9 +13,12 @@ from .workload import Workload
 
 FLOAT32 = 4
 # How many tensors of each width are alive at one time in a block: residuals, norms in float32, queries, keys, values.
-HIDDEN_COPIES, FEED_FORWARD_COPIES, SCORE_COPIES = 10, 3, 3
+HIDDEN_COPIES = 10
+FEED_FORWARD_COPIES = 3
+SCORE_COPIES = 3
 # Without fused kernels, a recurrent layer works on chunks of this many tokens, in float32.
-CHUNK, CHUNK_COPIES = 64, 16
+CHUNK = 64
+CHUNK_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,21 @@ class LayerMemory:
 
     def working(self, length: int, count: int, workload: Workload) -> int:
         """For a pass of `count` tokens, with the copy that the cache makes of itself as it grows."""
-        length, count = self.fixed_length or length, self.fixed_length or max(count, CHUNK * bool(self.state))
+        length = self.fixed_length or length
+        if self.fixed_length:
+            count = self.fixed_length
+        elif self.state:
+            count = max(count, CHUNK)
         keys = max(length, self.encoder_length or 0) if self.cross_key_values else length
         has_scores = self.is_eager or (self.lacks_kernel and workload.on_gpu and workload.rows == 1)
-        has_mask = workload.batch_size > 1 or count < length or (self.window or length + 1) <= length
-        per_pair = SCORE_COPIES * FLOAT32 * self.heads * has_scores + (1 + FLOAT32) * has_mask * bool(self.heads)
+        fills_window = bool(self.window and self.window <= length)
+        has_mask = workload.batch_size > 1 or count < length or fills_window
+
+        per_pair = 0  # of a query and a key
+        if has_scores:
+            per_pair += SCORE_COPIES * FLOAT32 * self.heads
+        if has_mask and self.heads:
+            per_pair += 1 + FLOAT32  # the mask as booleans, and as floats
         return (self.activations + per_pair * keys) * count + self.key_values * length + 4 * self.state
 
 
@@ -93,24 +106,27 @@ def block_memory(
     }
     audio_length = getattr(config, "max_source_positions", None)
     if cached is None:
-        side, patch = getattr(config, "image_size", None), getattr(config, "patch_size", None)
+        side = getattr(config, "image_size", None)
+        patch = getattr(config, "patch_size", None)
         patches = (side // patch) ** 2 + 1 if isinstance(side, int) and isinstance(patch, int) else None
         return LayerMemory(activations=activations, heads=heads, fixed_length=audio_length or patches, **attention)
 
     kind = cached.kind
-    state = _state_bytes(block, itemsize) if kind in ("conv", "linear_attention") or "hybrid" in kind else 0
-    key_values = (
-        itemsize * _key_value_width(block, layer)
-        if "attention" in kind.replace("linear_attention", "") or "hybrid" in kind
-        else 0
-    )
+    state = 0
+    if kind in ("conv", "linear_attention") or "hybrid" in kind:
+        state = _state_bytes(block, itemsize)
+    if state:
+        activations += CHUNK_COPIES * FLOAT32 * widest
+    key_values = 0
+    if "attention" in kind.replace("linear_attention", "") or "hybrid" in kind:
+        key_values = itemsize * _key_value_width(block, layer)
     return LayerMemory(
         key_values=key_values,
         window=cached.window,
-        cross_key_values=key_values * has_encoder,
+        cross_key_values=key_values if has_encoder else 0,
         state=state,
-        activations=activations + bool(state) * CHUNK_COPIES * FLOAT32 * widest,
-        heads=heads * bool(key_values),
+        activations=activations,
+        heads=heads if key_values else 0,
         group=group,
         encoder_length=audio_length,
         **attention,

@@ -45,15 +45,21 @@ class Matrix(NamedTuple):
 
 def matrices_of(model: "PreTrainedModel") -> Iterator[tuple[str, int, Matrix]]:
     """The name of each weight that is not tied to another, how many matrices are stacked in it, and one of them."""
-    experts, itemsize = routed_experts_in(model), model.config.dtype.itemsize
+    experts = routed_experts_in(model)
+    itemsize = model.config.dtype.itemsize
     for path, module in model.named_modules():
         is_expert = entry_for(path, experts) is not None
         for name, weight in module.named_parameters(path, recurse=False):
             if isinstance(module, (nn.Linear, Conv1D)) and weight.ndim == 2:
-                count, shape = 1, weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+                count = 1
+                is_transposed = isinstance(module, Conv1D)
             elif is_expert and weight.ndim == 3:
-                count, shape = len(weight), weight.shape[1:][:: -1 if getattr(module, "is_transposed", False) else 1]
+                count = len(weight)
+                is_transposed = getattr(module, "is_transposed", False)
             else:
                 continue
+            rows, columns = weight.shape[-2:]
+            if is_transposed:
+                rows, columns = columns, rows
             if name not in model.all_tied_weights_keys:
-                yield name, count, Matrix(path, shape[0], shape[1], is_expert, itemsize)
+                yield name, count, Matrix(path, rows, columns, is_expert, itemsize)

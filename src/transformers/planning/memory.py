@@ -16,7 +16,9 @@ MARGIN = 0.1
 
 
 def label(device: Place) -> str:
-    return f"GPU {device}" if isinstance(device, int) else "CPU" if device == "cpu" else device
+    if isinstance(device, int):
+        return f"GPU {device}"
+    return "CPU" if device == "cpu" else device
 
 
 def gpus_in(budgets: Mapping[Place, int]) -> list[Place]:
@@ -29,8 +31,7 @@ def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[An
         free = free_memory([weight for model in loaded for weight in weights_of(model)])
         for cache in (cache for model in loaded for cache in caches_in(model).values()):
             free[cache.turns.gpu.index] += cache.held_bytes
-        # Upstream has taken the margin from the CPU's.
-        return {canonical(device): int(size * (1 - MARGIN * (device != "cpu"))) for device, size in free.items()}
+        return {canonical(device): _less_margin(device, size) for device, size in free.items()}
     if not isinstance(max_memory, (str, Mapping)):
         raise ValueError(f"`max_memory` must give a size for each device, like {{0: '24GiB'}}, but is {max_memory!r}.")
     budgets: dict[Place, int] = {}
@@ -42,6 +43,12 @@ def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[An
     if not budgets.keys() - {"disk"}:
         raise ValueError("`max_memory` has no device to compute on. Give it a GPU or the CPU.")
     return budgets
+
+
+def _less_margin(device: Place, free: int) -> int:
+    if device == "cpu":  # upstream has taken the margin already
+        return int(free)
+    return int(free * (1 - MARGIN))
 
 
 def _pairs(text: str) -> Iterable[tuple[str, str]]:

@@ -16,7 +16,8 @@ EXPERT_COUNT = ("num_experts", "num_routed_experts", "total_experts", "moe_num_e
 
 class Offloading:
     def __init__(self, empty: EmptyModel) -> None:
-        self._empty, model = empty, empty.model
+        self._empty = empty
+        model = empty.model
         self.experts = routed_experts_in(model)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -59,7 +60,8 @@ class Offloading:
 
     def fetched(self, name: str, rows: int) -> float:
         """In a step that decodes one token in each of `rows` rows."""
-        path, weight = name.rpartition(".")[0], self._parameters.get(name)
+        path = name.rpartition(".")[0]
+        weight = self._parameters.get(name)
         if weight is None or CROSS_ATTENTION.search(name):
             return 0
         if self._generates and self._modules[path] not in self._decoding:

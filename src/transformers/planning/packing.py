@@ -5,37 +5,49 @@ from dataclasses import replace
 
 from ..placement.blocks import OFFLOADED, entry_for, tied_parts
 from ..placement.places import Place, in_order
-from .footprint import Footprint
+from .footprint import Footprint, Need, Part
 from .groups import Group, GroupSums
 from .memory import gpus_in
 from .workload import Workload
 
 
+# The steps of the search for the smallest share of each budget in which a model fits
+BISECTION_STEPS = 12
+
+
 class Packer:
+    """Makes device maps for one model and one workload. A method returns None if the model does not fit its way."""
+
     def __init__(self, footprint: Footprint, workload: Workload) -> None:
-        self.footprint, self.rows = footprint, workload.rows
+        self.footprint = footprint
+        self.rows = workload.rows
         tied = tied_parts(footprint.model, [part.name for part in footprint.parts])
         self.groups = [Group(names) for names in tied]
         group_of = {name: group for group in self.groups for name in group.names}
         self.experts: list[Group] = []
         for part, need in zip(footprint.parts, footprint.needs(workload)):
-            group = group_of[part.name]
-            experts = Group(working=need.working, early=need.early, block=group)
-            group.size += sum(part.weights.values())
-            group.held += need.cache + need.surplus
-            group.working = max(group.working, need.working)
-            group.expert_copies = max(group.expert_copies, need.expert_copies)
-            group.early = max(group.early, need.early)
-            for name, size in part.weights.items():
-                if (entry := entry_for(name, footprint.offloading.experts)) is None or not part.layer:
-                    group.weights.append(name)
-                else:
-                    if entry not in experts.names:
-                        experts.names.append(entry)
-                    experts.weights.append(name)
-                    experts.size += size
-            if experts.names:
-                self.experts.append(experts)
+            self._add_part(part, need, group_of[part.name])
+
+    def _add_part(self, part: Part, need: Need, group: Group) -> None:
+        """Counts `part` in `group`. Its routed experts also get a group of their own, to be offloaded alone."""
+        group.size += sum(part.weights.values())
+        group.held += need.cache + need.surplus
+        group.working = max(group.working, need.working)
+        group.expert_copies = max(group.expert_copies, need.expert_copies)
+        group.early = max(group.early, need.early)
+
+        experts = Group(working=need.working, early=need.early, block=group)
+        for name, size in part.weights.items():
+            entry = entry_for(name, self.footprint.offloading.experts)
+            if entry is None or not part.layer:
+                group.weights.append(name)
+                continue
+            if entry not in experts.names:
+                experts.names.append(entry)
+            experts.weights.append(name)
+            experts.size += size
+        if experts.names:
+            self.experts.append(experts)
 
     @property
     def whole(self) -> int:
@@ -43,16 +55,12 @@ class Packer:
         return sum(self.groups, Group()).total
 
     def on_gpus(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
-        """On the fewest GPUs, which cross the least, and as evenly as their budgets allow."""
-        by_size = sorted(gpus_in(budgets), key=lambda gpu: -budgets[gpu])
-        for count in range(1, len(by_size) + 1):
-            for order in (in_order(by_size[:count]), by_size[:count]):
-                if device_map := _fill(self.groups, {gpu: budgets[gpu] for gpu in order}):
-                    low, high = 0.0, 1.0
-                    for _ in range(12):
-                        share = (low + high) / 2
-                        tighter = _fill(self.groups, {gpu: int(share * budgets[gpu]) for gpu in order})
-                        device_map, low, high = (tighter, low, share) if tighter else (device_map, share, high)
+        """Uses the fewest GPUs, which means the fewest crossings, and fills them as evenly as their budgets allow."""
+        largest_first = sorted(gpus_in(budgets), key=lambda gpu: -budgets[gpu])
+        for count in range(1, len(largest_first) + 1):
+            chosen = largest_first[:count]
+            for order in (in_order(chosen), chosen):
+                if device_map := _fill_evenly(self.groups, {gpu: budgets[gpu] for gpu in order}):
                     return device_map
         return None
 
@@ -66,9 +74,13 @@ class Packer:
         return None
 
     def on_cpu(self, budgets: Mapping[Place, int]) -> dict[str, Place] | None:
+        """Computes on the CPU, and offloads to the disk what does not fit in RAM."""
         if "cpu" not in budgets:
             return None
-        return self._offloading({"cpu": budgets["cpu"]}, {"disk": budgets["disk"]} if "disk" in budgets else {})
+        stores: dict[Place, int] = {}
+        if "disk" in budgets:
+            stores["disk"] = budgets["disk"]
+        return self._offloading({"cpu": budgets["cpu"]}, stores)
 
     def fetches_dense_weights(self, device_map: Mapping[str, Place]) -> bool:
         """Whether the map offloads weights that each token reads whole."""
@@ -99,12 +111,14 @@ class Packer:
         return on_gpus | dict(reversed(in_stores.items()))
 
     def _in_stores(self, groups: list[Group], stores: dict[Place, int]) -> dict[str, Place] | None:
-        """The disk gets the first of `groups`, which a token reads least of."""
+        """Fills the RAM and then the disk. The disk gets the first of `groups`, which a token reads least of."""
         offloading = self.footprint.offloading
-        movable, always_in_ram = [], 0
+        movable = []
+        always_in_ram = 0
         for group in reversed(groups):
             in_ram = sum(map(offloading.never_on_disk, group.weights))
-            movable.append(Group(group.names, size=sum(map(offloading.stored, group.weights)) - in_ram))
+            stored = sum(map(offloading.stored, group.weights))
+            movable.append(Group(group.names, size=stored - in_ram))
             always_in_ram += in_ram
         if "cpu" in stores:
             if always_in_ram > stores["cpu"]:
@@ -114,7 +128,8 @@ class Packer:
 
     def _when_offloaded(self, group: Group, main: Place) -> Group:
         """What `group` still takes on the main device."""
-        offloading, load = self.footprint.offloading, self.footprint.load_room(group.weights)
+        offloading = self.footprint.offloading
+        load = self.footprint.load_room(group.weights)
         kept = offloading.pinning_room if main != "cpu" else offloading.never_on_disk
         return Group(
             size=sum(offloading.staying(name) + kept(name) for name in group.weights),
@@ -124,7 +139,11 @@ class Packer:
         )
 
     def _cheapest_first(self) -> list[Group]:
-        """By the share of itself that a token fetches. Of equals the first, which then adds no crossing."""
+        """
+        Lists the groups that can be offloaded, by the share of each that a token fetches.
+
+        Among equals the earliest comes first, since offloading it adds no crossing.
+        """
         offloading = self.footprint.offloading
 
         def cost(group: Group) -> tuple[bool, float, bool]:
@@ -133,14 +152,14 @@ class Packer:
             is_dense = group.block is None and not all(map(offloading.is_table, group.weights))
             return is_dense, round(share, 1), not group.held
 
-        def may_leave(group: Group) -> bool:
+        def can_offload(group: Group) -> bool:
             return all(map(offloading.is_possible, group.weights)) and any(map(offloading.stored, group.weights))
 
-        experts = list(filter(may_leave, self.experts))
-        anchored = {group.block for group in self.experts if not may_leave(group)}
-        return sorted(
-            [*(group for group in self.groups if may_leave(group) and group not in anchored), *experts], key=cost
-        )
+        experts = list(filter(can_offload, self.experts))
+        # A block whose experts cannot be offloaded stays with them.
+        anchored = {group.block for group in self.experts if not can_offload(group)}
+        whole_groups = [group for group in self.groups if can_offload(group) and group not in anchored]
+        return sorted(whole_groups + experts, key=cost)
 
 
 class _Resident:
@@ -177,13 +196,33 @@ class _Resident:
         return end == len(self._row)
 
 
+def _fill_evenly(groups: list[Group], budgets: dict[Place, int]) -> dict[str, Place] | None:
+    """Fills the devices in turn, each to the smallest share of its budget at which all groups still fit."""
+    device_map = _fill(groups, budgets)
+    if not device_map:
+        return None
+    too_small = 0.0
+    enough = 1.0
+    for _ in range(BISECTION_STEPS):
+        share = (too_small + enough) / 2
+        shares = {device: int(share * budget) for device, budget in budgets.items()}
+        if tighter := _fill(groups, shares):
+            device_map = tighter
+            enough = share
+        else:
+            too_small = share
+    return device_map
+
+
 def _fill(groups: Iterable[Group], budgets: dict[Place, int], first: Group | None = None) -> dict[str, Place] | None:
-    """Fills the devices in turn. `first` is on the first already."""
+    """Fills the devices in turn. `first` is what the first device already holds."""
     device_map: dict[str, Place] = {}
-    devices, used = list(budgets), first or Group()
+    devices = list(budgets)
+    used = first or Group()
     for group in groups:
         while devices and (used + group).total > budgets[devices[0]]:
-            devices, used = devices[1:], Group()
+            devices.pop(0)
+            used = Group()
         if not devices:
             return None
         used += group

@@ -35,34 +35,39 @@ class PlacementPlan:
         expert_cache: int = 0,
     ) -> None:
         written = DeviceMap.of(device_map.written)
-        self.device_map = PlannedMap(written.entries)
+        layout = Layout(target, device_map)
+        last_weight = next(iter(target.parts[-1].weights))
+
         self.assistant_device_map = assistant_device_map
         self.prefill_chunk_size = workload.prefill_chunk_size
-        layout = Layout(target, device_map)
-        usage, fetched = layout.usage(workload, bool(expert_cache)), layout.fetched(workload, expert_cache)
-        self.expert_cache = self.device_map.expert_cache = expert_cache or None
+        self.expert_cache = expert_cache or None
+        self.device_map = PlannedMap(written.entries)
+        self.device_map.expert_cache = self.expert_cache
+        self.device_map.prefill_chunk_size = self.prefill_chunk_size
+        self.device_map.last_device = layout.computes_on(last_weight)
+
+        usage = layout.usage(workload, is_cached=bool(expert_cache))
+        fetched = layout.fetched(workload, expert_cache)
+        hit_rate = None
         if expert_cache:
             usage[layout.main].expert_cache = expert_cache
-        uses_ram = layout.main != "cpu" and "cpu" in layout.places.values()
-        self.device_map.prefill_chunk_size = workload.prefill_chunk_size
-        self.device_map.last_device = layout.computes_on(next(iter(target.parts[-1].weights)))
+            hit_rate = round(layout.hit_rate(workload, expert_cache), 3)
+
         draft_usage = {}
         if draft and assistant_device_map:
-            draft_usage = Layout(draft, DeviceMap.of(assistant_device_map)).usage(workload.for_draft)
+            draft_layout = Layout(draft, DeviceMap.of(assistant_device_map))
+            draft_usage = draft_layout.usage(workload.for_draft)
+        draft_notes = []
+        if draft:
+            draft_notes = [f"For the draft: {note}" for note in draft.empty.quantization.notes]
 
-        draft_notes = [f"For the draft: {note}" for note in draft.empty.quantization.notes] if draft else []
-
-        devices = []
-        for device in in_order({*budgets, *usage, *draft_usage}):
-            own, drafts, budget = usage.get(device, Usage()), draft_usage.get(device, Usage()), budgets.get(device, 0)
-            kinds = ("weights", "expert_cache", "cache", "working")
-            sizes = {name: getattr(own, name) + getattr(drafts, name) for name in kinds}
-            free = budget - own.total - drafts.total
-            row = {"device": device, "budget": budget, **sizes, "free": free}
-            devices.append(row | {"modules": own.parts, "assistant": device in draft_usage})
+        devices = _device_rows(budgets, usage, draft_usage)
+        offloads_to_ram = isinstance(layout.main, int) and "cpu" in layout.places.values()
+        can_pin = offloads_to_ram and usage["cpu"].total <= budgets.get("cpu", 0)
+        crossings = [{"from": here, "to": there, "before": part} for here, there, part in layout.crossings()]
         self._figures = {
             "model": target.name,
-            "assistant": draft and draft.name,
+            "assistant": draft.name if draft else None,
             "dtype": str(target.dtype).removeprefix("torch."),
             "quantized": target.empty.quantization.is_used,
             "batch_size": workload.batch_size,
@@ -73,12 +78,12 @@ class PlacementPlan:
             "suggested_prefill_chunk_size": suggested_chunk,
             "offload_pinned": False,  # no plan depends on it, and a cache of experts turns it on by itself
             "expert_cache": self.expert_cache,
-            "expert_cache_hit_rate": round(layout.hit_rate(workload, expert_cache), 3) if expert_cache else None,
+            "expert_cache_hit_rate": hit_rate,
             "offloaded_bytes_per_token": sum(fetched.values()),
             "disk_bytes_per_token": fetched["disk"],
-            "can_pin": uses_ram and isinstance(layout.main, int) and usage["cpu"].total <= budgets.get("cpu", 0),
+            "can_pin": can_pin,
             "devices": devices,
-            "crossings": [dict(zip(("from", "to", "before"), crossing)) for crossing in layout.crossings()],
+            "crossings": crossings,
             "cut_blocks": list(cut_blocks(target.model, device_map.entries)),
             "tied_apart": [names for names in tied_groups(target.model) if _are_apart(names, written)],
             "notes": [*target.empty.quantization.notes, *draft_notes, *notes],
@@ -94,6 +99,30 @@ class PlacementPlan:
 
     def __repr__(self) -> str:
         return render(self.to_dict())
+
+
+def _device_rows(
+    budgets: Mapping[Place, int], target_usage: Mapping[Place, Usage], draft_usage: Mapping[Place, Usage]
+) -> list[dict[str, Any]]:
+    """Adds up the two models' memory on each device that has a budget or is used."""
+    rows = []
+    for device in in_order({*budgets, *target_usage, *draft_usage}):
+        target = target_usage.get(device, Usage())
+        draft = draft_usage.get(device, Usage())
+        budget = budgets.get(device, 0)
+        row = {
+            "device": device,
+            "budget": budget,
+            "weights": target.weights + draft.weights,
+            "expert_cache": target.expert_cache + draft.expert_cache,
+            "cache": target.cache + draft.cache,
+            "working": target.working + draft.working,
+            "free": budget - target.total - draft.total,
+            "modules": target.parts,
+            "assistant": device in draft_usage,
+        }
+        rows.append(row)
+    return rows
 
 
 def _are_apart(names: list[str], device_map: DeviceMap) -> bool:

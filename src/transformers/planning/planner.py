@@ -77,49 +77,82 @@ def plan_placement(
         prefill_chunk_size = device_map.prefill_chunk_size
     if expert_cache is None and isinstance(device_map, PlannedMap):
         expert_cache = device_map.expert_cache
-    size = cache_size(expert_cache)
-    counts = {"batch_size": batch_size, "max_length": max_length, "num_beams": num_beams}
-    for name, value in (
-        counts | {"prefill_chunk_size": 1 if prefill_chunk_size is None else prefill_chunk_size}
-    ).items():
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"`{name}` must be a whole number that is 1 or more, but is {value!r}.")
+    cache_bytes = cache_size(expert_cache)
+    _require_count("batch_size", batch_size)
+    _require_count("max_length", max_length)
+    _require_count("num_beams", num_beams)
+    if prefill_chunk_size is not None:
+        _require_count("prefill_chunk_size", prefill_chunk_size)
     if use_cuda_graph not in (True, False, None):
         raise ValueError(f"`use_cuda_graph` must be True or False, but is {use_cuda_graph!r}.")
-    loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
-    budgets, dtype = budgets_from(max_memory, loaded), parse_dtype(dtype)
-    target = Footprint(name_or_path, dtype, quantization_config, budgets)
-    draft = None if assistant is None else Footprint(assistant, dtype, None, budgets)
-    drafted = 0 if draft is None else GenerationConfig._get_default_generation_params()["num_assistant_tokens"]
-    on_gpu = bool(gpus_in(budgets))
-    is_replayed = bool(use_cuda_graph) and on_gpu and num_beams == 1
-    workload = Workload(batch_size, max_length, num_beams, drafted + 1, prefill_chunk_size, on_gpu, is_replayed)
 
+    loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
+    budgets = budgets_from(max_memory, loaded)
+    dtype = parse_dtype(dtype)
+    target = Footprint(name_or_path, dtype, quantization_config, budgets)
+    draft = None
+    drafted_tokens = 0
+    if assistant is not None:
+        draft = Footprint(assistant, dtype, None, budgets)
+        drafted_tokens = GenerationConfig._get_default_generation_params()["num_assistant_tokens"]
+
+    on_gpu = bool(gpus_in(budgets))
+    workload = Workload(
+        batch_size=batch_size,
+        max_length=max_length,
+        num_beams=num_beams,
+        block=drafted_tokens + 1,
+        prefill_chunk_size=prefill_chunk_size,
+        on_gpu=on_gpu,
+        is_replayed=bool(use_cuda_graph) and on_gpu and num_beams == 1,
+    )
     if device_map is not None:
-        return _explain(target, draft, budgets, workload, device_map, size)
+        return _explain(target, draft, budgets, workload, device_map, cache_bytes)
+    return _plan(target, draft, budgets, workload, None if expert_cache is None else cache_bytes)
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"`{name}` must be a whole number that is 1 or more, but is {value!r}.")
+
+
+def _plan(
+    target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload, expert_cache: int | None
+) -> PlacementPlan:
+    """Chooses the maps. If `expert_cache` is None, it also chooses the size of the cache of experts."""
     arranger = Arranger(target, draft)
     best = arranger.best(budgets, workload)
     if best is None:
         raise ValueError(shortfall(arranger, budgets, workload))
+
     if expert_cache is None:
-        best, size = caching.in_place_of_whole_layers(best, arranger, budgets)
-    elif size := caching.usable_size(size, target, DeviceMap.of(best.device_map)):
-        best = caching.with_cache_of(size, best, arranger, budgets, workload)
-        size = caching.usable_size(size, target, DeviceMap.of(best.device_map))
+        best, expert_cache = caching.in_place_of_whole_layers(best, arranger, budgets)
+    else:
+        expert_cache = caching.usable_size(expert_cache, target, DeviceMap.of(best.device_map))
+        if expert_cache:
+            best = caching.with_cache_of(expert_cache, best, arranger, budgets, workload)
+            expert_cache = caching.usable_size(expert_cache, target, DeviceMap.of(best.device_map))
+
     places = set(best.device_map.values())
     target_map = {"": places.pop()} if len(places) == 1 else best.device_map
     draft_map = None if best.draft_device is None else {"": best.draft_device}
-    chunk = _chunk_that_avoids_offloading(best, arranger, budgets, workload)
-    notes = list(notes_on(best, arranger, budgets, workload))
     return PlacementPlan(
-        target, DeviceMap.of(target_map), draft, draft_map, budgets, best.workload, chunk, notes, size
+        target,
+        DeviceMap.of(target_map),
+        draft,
+        draft_map,
+        budgets,
+        best.workload,
+        suggested_chunk=_chunk_that_avoids_offloading(best, arranger, budgets, workload),
+        notes=list(notes_on(best, arranger, budgets, workload)),
+        expert_cache=expert_cache,
     )
 
 
 def _chunk_that_avoids_offloading(
     best: Arrangement, arranger: Arranger, budgets: Budgets, asked: Workload
 ) -> int | None:
-    """The plan's own, or one that the user has to ask for."""
+    """Finds a prefill chunk size that keeps the target on the GPUs: the plan's own, or one to suggest."""
     if best.is_on_gpus:
         return None if best.workload == asked else best.workload.prefill_chunk_size
     if not asked.on_gpu:
@@ -138,6 +171,7 @@ def _explain(
     device_map: Any,
     expert_cache: int,
 ) -> PlacementPlan:
+    """Makes a plan of the user's own map for the target."""
     if not isinstance(device_map, Mapping) or not device_map:
         raise ValueError('A device map must give a device for each module, like {"model": 0, "lm_head": 1}.')
     parsed = DeviceMap.parse(target.model, device_map)
@@ -146,6 +180,9 @@ def _explain(
     if draft is None:
         return plan
     # The draft goes where the map leaves the most room, on a GPU if it fits on one.
-    need, free = Packer(draft, workload.for_draft).whole, plan.free()
-    host = max(budgets.keys() - {"disk"}, key=lambda device: (free[device] >= need and device != "cpu", free[device]))
+    draft_size = Packer(draft, workload.for_draft).whole
+    free = plan.free()
+    devices = list(budgets.keys() - {"disk"})
+    gpus_with_room = [device for device in devices if device != "cpu" and free[device] >= draft_size]
+    host = max(gpus_with_room or devices, key=lambda device: free[device])
     return PlacementPlan(target, parsed, draft, {"": host}, budgets, workload, expert_cache=expert_cache)

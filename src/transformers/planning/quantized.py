@@ -16,7 +16,8 @@ INT32 = 4
 
 def packed_sizes(model: "PreTrainedModel", settings: dict[str, Any]) -> dict[str, PackedSize]:
     """By name, for the weights that are quantized."""
-    size_of, head = FORMATS[method_of(settings)], model.get_output_embeddings()
+    size_of = FORMATS[method_of(settings)]
+    head = model.get_output_embeddings()
     # Only these two formats can quantize the head, and they say so.
     spares_head = not settings.get("lm_head") and size_of is not _compressed_tensors
     skipped = [*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ())]

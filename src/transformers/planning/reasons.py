@@ -20,7 +20,8 @@ def notes_on(arrangement: Arrangement, arranger: Arranger, budgets: Budgets, ask
             f"prefill_chunk_size={arrangement.workload.prefill_chunk_size}. A model that is loaded with this plan "
             "does that by itself. With a plain copy of the map, pass it to generate()."
         )
-    gpus, used = gpus_in(budgets), set(arrangement.device_map.values())
+    gpus = gpus_in(budgets)
+    used = set(arrangement.device_map.values())
     if gpus and used.isdisjoint(gpus):
         yield _why_the_cpu_computes(arranger, budgets, asked)
     elif not arrangement.is_on_gpus:

@@ -12,7 +12,8 @@ STATE_COPIES = 3
 # The buffers from which graphs read masks and positions, in bytes for each token
 BUFFER_BYTES = 32
 # With a draft: a round's block, and the shorter ones with which calls end
-GRAPHS_WITH_DRAFT, LONGEST_REPLAYED_BLOCK = 4, 4
+GRAPHS_WITH_DRAFT = 4
+LONGEST_REPLAYED_BLOCK = 4
 
 
 def capacity(length: int) -> int:

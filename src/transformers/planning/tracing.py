@@ -30,7 +30,8 @@ class Traced(NamedTuple):
 class Tracer:
     def __init__(self, model: "PreTrainedModel", kinds: dict[str, Any]) -> None:
         """`kinds` is by the name of each part that is a module. Of blocks with an equal one, only the first runs."""
-        self.model, self.kinds = model, kinds
+        self.model = model
+        self.kinds = kinds
 
     def trace(self, workload: Workload, length: int) -> dict[str, Traced]:
         """Leaves out the parts that cannot run without values, such as a loop over the experts that tokens chose."""
@@ -41,7 +42,8 @@ class Tracer:
         return found
 
     def _passes(self, workload: Workload, length: int) -> Iterator[Callable[[Meter], Any]]:
-        model, rows = self.model, workload.rows
+        model = self.model
+        rows = workload.rows
         if (pixels := image_shape(model.config)) and hasattr(model, "get_image_features"):
             yield lambda _: model.get_image_features(pixel_values=self._empty(workload.batch_size, *pixels)) and None
         if model.main_input_name == "pixel_values" and pixels and not model.can_generate():
@@ -56,14 +58,16 @@ class Tracer:
             yield partial(self._decode, workload, length, length)
 
     def _encode(self, workload: Workload, rows: int, length: int) -> Any:
-        config, encoder = self.model.config, self.model.get_encoder()
+        config = self.model.config
+        encoder = self.model.get_encoder()
         if self.model.main_input_name == "input_features":
             return encoder(self._empty(rows, config.num_mel_bins, 2 * config.max_source_positions))
         return encoder(input_ids=_ids(rows, length), attention_mask=_mask(workload, rows, length))
 
     def _decode(self, workload: Workload, length: int, count: int, meter: Meter) -> Any:
         """The pass that takes the last `count` of `length` tokens. Returns its cache."""
-        model, rows = self.model, workload.rows
+        model = self.model
+        rows = workload.rows
         options: dict[str, Any] = {"use_cache": True} if model.can_generate() else {}
         if keeps_last_logits(model):
             options["logits_to_keep"] = workload.block

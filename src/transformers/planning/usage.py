@@ -15,6 +15,8 @@ from .workload import Workload
 
 @dataclass
 class Usage:
+    """The bytes that a model takes on one device, and the names of its parts there."""
+
     weights: int = 0
     cache: int = 0
     working: int = 0
@@ -27,6 +29,8 @@ class Usage:
 
 
 class Layout:
+    """Works out where each weight is stored and where it computes, and what that costs."""
+
     def __init__(self, footprint: Footprint, device_map: DeviceMap) -> None:
         self.footprint = footprint
         self.device_map = device_map
@@ -42,7 +46,7 @@ class Layout:
 
     @cached_property
     def cached_layers(self) -> list[ExpertLayer]:
-        """Those that a cache of experts would serve."""
+        """The layers that a cache of experts would serve."""
         return offloaded_layers(self.footprint.expert_layers, self.device_map)
 
     def hit_rate(self, workload: Workload, expert_cache: int) -> float:
@@ -55,52 +59,79 @@ class Layout:
         layers = self.cached_layers
         if not expert_cache or not layers:
             return 0.0
-        held = min(expert_cache / sum(layer.experts * layer.expert_size for layer in layers), 1)
-        needed = 1 - (1 - layers[0].top_k / layers[0].experts) ** workload.rows
-        return held if needed > held else 1 - (1 - held) ** 2
+        all_experts = sum(layer.experts * layer.expert_size for layer in layers)
+        share_held = min(expert_cache / all_experts, 1)
+        share_per_row = layers[0].top_k / layers[0].experts
+        share_per_step = 1 - (1 - share_per_row) ** workload.rows
+        if share_per_step > share_held:
+            return share_held
+        return 1 - (1 - share_held) ** 2
 
     def computes_on(self, weight: str) -> Place:
         return self.device_map.computes_on(self.places[weight])
 
+    def _is_offloaded(self, weight: str) -> bool:
+        return self.places[weight] != self.computes_on(weight)
+
     def usage(self, workload: Workload, is_cached: bool = False) -> dict[Place, Usage]:
-        """Without a cache of experts itself. Cached experts need the working room of those on the GPU."""
-        usage: dict[Place, Usage] = defaultdict(Usage)
-        rooms: dict[Place, list[tuple[int, int]]] = defaultdict(list)
+        """
+        Returns the memory on each device, without a cache of experts itself.
+
+        With `is_cached`, offloaded experts need the working room of those on the GPU.
+        """
         offloading = self.footprint.offloading
+        usage: dict[Place, Usage] = defaultdict(Usage)
+        # Parts run one at a time, so a device needs the room of its largest.
+        peak_working: dict[Place, int] = defaultdict(int)
+        peak_early: dict[Place, int] = defaultdict(int)
         pinning_room = 0
         for part, need in zip(self.footprint.parts, self.footprint.needs(workload)):
-            offloaded = []
-            for name, size in part.weights.items():
-                if self.places[name] != self.computes_on(name):
-                    offloaded.append(name)
-                    for store, stored in self._stores(name).items():
-                        usage[store].weights += stored
-                    if self.main != "cpu":
-                        pinning_room += offloading.pinning_room(name)
-                    size = offloading.staying(name)
-                usage[self.computes_on(name)].weights += size
-            for place, label in self._labels(part):
-                usage[place].parts.append(label)
+            self._add_weights(part, usage)
+            offloaded = [name for name in part.weights if self._is_offloaded(name)]
+            if self.main != "cpu":
+                pinning_room += sum(map(offloading.pinning_room, offloaded))
+
             devices = list(dict.fromkeys(map(self.computes_on, part.weights)))
             usage[devices[0]].cache += need.cache
             usage[devices[0]].working += need.surplus
+
             working = need.working
-            if is_cached or not any(entry_for(name, offloading.experts) for name in offloaded):
+            offloads_experts = any(entry_for(name, offloading.experts) for name in offloaded)
+            if is_cached or not offloads_experts:
                 working += need.expert_copies
             for device in devices:
                 load = self.footprint.load_room(offloaded) if device == self.main else 0
-                rooms[device].append((0, need.early + load) if need.early else (working + load, 0))
-        for device, sizes in rooms.items():
-            working, early = map(max, zip(*sizes))
-            usage[device].working = max(usage[device].working + working, early - usage[device].cache)
+                if need.early:
+                    peak_early[device] = max(peak_early[device], need.early + load)
+                else:
+                    peak_working[device] = max(peak_working[device], working + load)
+
+        for device in {*peak_working, *peak_early}:
+            decoding = usage[device].working + peak_working[device]
+            # An encoder runs while the cache is still empty, and so can use its room.
+            encoding = peak_early[device] - usage[device].cache
+            usage[device].working = max(decoding, encoding)
         if pinning_room:
             usage[self.main].working += pinning_room
         return usage
 
+    def _add_weights(self, part: Part, usage: dict[Place, Usage]) -> None:
+        """Counts the part's weights where they are stored, and lists the part there."""
+        for name, size in part.weights.items():
+            if self._is_offloaded(name):
+                for store, stored in self._stores(name).items():
+                    usage[store].weights += stored
+                usage[self.computes_on(name)].weights += self.footprint.offloading.staying(name)
+            else:
+                usage[self.computes_on(name)].weights += size
+        for place, label in self._labels(part):
+            usage[place].parts.append(label)
+
     def _stores(self, name: str) -> dict[Place, int]:
         """Where the bytes of an offloaded weight are."""
         offloading = self.footprint.offloading
-        stored, in_ram = offloading.stored(name), offloading.never_on_disk(name)
+        stored = offloading.stored(name)
+        in_ram = offloading.never_on_disk(name)
         if self.places[name] == "disk" and in_ram:
             return {"disk": stored - in_ram, "cpu": in_ram}
         return {self.places[name]: stored}
@@ -120,19 +151,18 @@ class Layout:
         fetched: dict[Place, float] = {"cpu": 0, "disk": 0}
         hit_rate = self.hit_rate(workload, expert_cache)
         cached = {layer.path: layer for layer in self.cached_layers} if expert_cache else {}
-        for name, place in self.places.items():
-            if place != self.computes_on(name):
-                size = self.footprint.offloading.fetched(name, workload.rows)
-                if entry_for(name, cached) is not None:
-                    size *= 1 - hit_rate
-                stores = self._stores(name)
-                total = sum(stores.values())
-                for store, stored in stores.items():
-                    if store != self.main:
-                        fetched[store] += size * stored / total if total else size
+        for name in filter(self._is_offloaded, self.places):
+            size = self.footprint.offloading.fetched(name, workload.rows)
+            if entry_for(name, cached) is not None:
+                size *= 1 - hit_rate
+            stores = self._stores(name)
+            total = sum(stores.values())
+            for store, stored in stores.items():
+                if store != self.main:
+                    fetched[store] += size * stored / total if total else size
         return {place: round(size / workload.batch_size) for place, size in fetched.items()}
 
     def crossings(self) -> list[tuple[Place, Place, str]]:
-        """From where, to where, and before which part."""
+        """Lists each move of the activations: from where, to where, and before which part."""
         path = [(self.computes_on(name), part.name) for part in self.footprint.parts for name in part.weights]
         return [(here, there, name) for (here, _), (there, name) in pairwise(path) if here != there]

@@ -34,9 +34,11 @@ def draft_tokenizer(loader: ModelLoader, name: str, config: Any, target_config: 
         if seems_shared:
             return None
         raise ValueError("it has another vocabulary than the model, and no tokenizer.")
-    own, targets = (getattr(each, "tokenizer", each) for each in (loader.load_processor(name), processor))
-    smaller, larger = sorted([own.get_vocab(), targets.get_vocab()], key=len)
-    return None if seems_shared and smaller.items() <= larger.items() else own
+    tokenizer = _tokenizer_of(loader.load_processor(name))
+    smaller, larger = sorted([tokenizer.get_vocab(), _tokenizer_of(processor).get_vocab()], key=len)
+    if seems_shared and smaller.items() <= larger.items():
+        return None
+    return tokenizer
 
 
 def require_language_model(config: Any) -> None:
@@ -49,18 +51,23 @@ def require_language_model(config: Any) -> None:
 
 
 def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel") -> None:
-    """The two need no weights."""
+    """Raises if `draft` cannot draft for `target`. The two need no weights."""
     validate_drafting(target, target.generation_config, {"assistant_model": draft})
 
 
 def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> None:
     """Some pairs fail only when they run, which is better found now than by each request."""
-    ids = torch.tensor([getattr(processor, "tokenizer", processor).encode("a test") or [0]], device=target.device)
+    prompt = _tokenizer_of(processor).encode("a test") or [0]
+    ids = torch.tensor([prompt], device=target.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": processor}
     settings = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1}
     # A thread keeps its OpenMP workers until it ends. With more workers than cores, all sleep between operations.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(draft.generate, target, inputs | settings).result()
+
+
+def _tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
 
 
 def _has_tokenizer(name: str) -> bool:

@@ -38,9 +38,12 @@ class ServedDraft:
             kwargs = drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs
             kwargs["tokenizer"] = getattr(kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"])
         output = target.generate(**kwargs | {"return_dict_in_generate": True})
-        answer = Answer(getattr(output, "sequences", output)[0, kwargs["input_ids"].shape[-1] :].tolist())
+        sequences = getattr(output, "sequences", output)
+        prompt_length = kwargs["input_ids"].shape[-1]
+        answer = Answer(sequences[0, prompt_length:].tolist())
         stats = getattr(output, "draft_stats", None)
-        accepted, drafted = (0, 0) if stats is None else (stats.accepted, stats.drafted)
+        accepted = 0 if stats is None else stats.accepted
+        drafted = 0 if stats is None else stats.drafted
         answer.details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
         return answer
 
@@ -52,15 +55,16 @@ def device_for_threads(target: "PreTrainedModel") -> Any:
 
 
 def _can_be_drafted(target: "PreTrainedModel", kwargs: dict[str, Any], is_seeded: bool) -> bool:
-    """The other requests are served as without a draft."""
+    """Whether this request can use the draft. The others are served as without one."""
     from ...cache_utils import StaticCache
     from ...generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationMode
 
     if "custom_generate" in kwargs or kwargs.get("cache_implementation") == "paged":
         return False
     config, _ = target._prepare_generation_config(None, **kwargs)
-    # The measured schedule reads the clock, so a seed would not repeat its sample.
-    modes = [GenerationMode.GREEDY_SEARCH] + [GenerationMode.SAMPLE] * (not is_seeded)
+    modes = [GenerationMode.GREEDY_SEARCH]
+    if not is_seeded:  # the measured schedule reads the clock, so a seed would not repeat its sample
+        modes.append(GenerationMode.SAMPLE)
     if config.get_generation_mode() not in modes or config.num_return_sequences > 1 or config.use_cache is False:
         return False
     if config.cache_implementation in ALL_STATIC_CACHE_IMPLEMENTATIONS:

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,20 @@ from .model_manager import ModelLoader
 from .utils import GenerationState, parse_model_id
 
 
+if TYPE_CHECKING:
+    from ...configuration_utils import PreTrainedConfig
+    from ...modeling_utils import PreTrainedModel
+
+
 logger = logging.get_logger(__name__)
+
+
+class _Maps(NamedTuple):
+    """Where a target and its draft go."""
+
+    target: dict[str, Place] | str  # a map, or a strategy such as "auto"
+    draft: dict[str, Place] | None
+    budgets: dict[Place, int] | None  # if `from_pretrained` is still to apply them
 
 
 class Placement:
@@ -32,7 +45,10 @@ class Placement:
 
     def __init__(self, flags: Flags, loader: ModelLoader, state: GenerationState, force_model: str | None) -> None:
         flags.refuse_conflicts(loader.device, state._continuous_batching)
-        self.flags, self.loader, self.state, self.is_forced = flags, loader, state, force_model is not None
+        self.flags = flags
+        self.loader = loader
+        self.state = state
+        self.is_forced = force_model is not None
         self.budgets = flags.budgets()
         self.expert_cache = flags.cache_size()
         self.device_map, self.draft_map = flags.maps(loader.device)
@@ -43,34 +59,24 @@ class Placement:
         if flags.assistant_model is not None:
             with blaming(self.draft_flag, Exception):
                 require_language_model(_config(loader, flags.assistant_model))
-                empty_draft = _empty(loader, flags.assistant_model)
+                empty_draft = _empty_model(loader, flags.assistant_model)
             self._check_map(empty_draft, self.draft_map, f"{self.map_flag}, for the draft")
         if force_model is not None:
             self._check_target(force_model, empty_draft)
 
-    def load(self, model_id: str, processor: Any, **progress: Any) -> Any:
-        draft_id = draft = None
-        if self.flags.assistant_model is not None:
-            with self._trying_draft(model_id):
-                require_language_model(_config(self.loader, model_id))
-                draft_id = self.flags.assistant_model
-        device_map, draft_map, budgets = self._arranged(model_id, draft_id)
-        options: dict[str, Any] = {"offload_pinned": True} if self.flags.offload_pinned else {}
+    def load(self, model_id: str, processor: Any, **progress: Any) -> "PreTrainedModel":
+        """Loads the model, and attaches the draft if it can take it."""
+        draft_id = self._draft_id_for(model_id)
+        device_map, draft_map, budgets = self._choose_maps(model_id, draft_id)
 
         # The draft comes first, so that an automatic map sees only the memory that it leaves.
+        draft = None
         if draft_id is not None:
             draft_map = draft_map or {"": _main_device(device_map, budgets)}
-            draft_options = progress | options if len(draft_map) > 1 else progress
-            with blaming(self.draft_flag, Exception):
-                draft = load_draft(self.loader, draft_id, draft_map, **draft_options)
-            if budgets and (host := _main_device(draft_map, None)) in budgets:
-                budgets = budgets | {host: max(budgets[host] - draft.get_memory_footprint(), 0)}
-        if budgets:
-            options["max_memory"] = budgets
-        if self.expert_cache is not None:
-            options["expert_cache"] = self.expert_cache
-        with blaming(self.map_flag, ValueError if self.flags.device_map else ()):
-            model = self.loader._load_model(model_id, device_map=device_map, **progress, **options)
+            draft = self._load_draft(draft_id, draft_map, progress)
+            if budgets:
+                budgets = _left_beside_draft(budgets, draft, draft_map)
+        model = self._load_target(model_id, device_map, budgets, progress)
 
         if self.flags.assistant_model is not None:
             model.served_draft = ServedDraft()
@@ -81,50 +87,98 @@ class Placement:
             model.generation_config.use_cuda_graph = True
         return model
 
-    def _check_target(self, model_id: str, empty_draft: Any) -> None:
-        draft_id, config = self.flags.assistant_model, _config(self.loader, model_id)
+    def _draft_id_for(self, model_id: str) -> str | None:
+        """The draft's name, or None if there is no draft or this model cannot take one."""
+        if self.flags.assistant_model is None:
+            return None
+        draft_id = None
+        with self._trying_draft(model_id):
+            require_language_model(_config(self.loader, model_id))
+            draft_id = self.flags.assistant_model
+        return draft_id
+
+    def _load_draft(self, draft_id: str, device_map: dict[str, Place], progress: dict[str, Any]) -> "PreTrainedModel":
+        options = dict(progress)
+        if self.flags.offload_pinned and len(device_map) > 1:
+            options["offload_pinned"] = True
+        with blaming(self.draft_flag, Exception):
+            return load_draft(self.loader, draft_id, device_map, **options)
+
+    def _load_target(
+        self,
+        model_id: str,
+        device_map: dict[str, Place] | str,
+        budgets: dict[Place, int] | None,
+        progress: dict[str, Any],
+    ) -> "PreTrainedModel":
+        options: dict[str, Any] = {}
+        if self.flags.offload_pinned:
+            options["offload_pinned"] = True
+        if budgets:
+            options["max_memory"] = budgets
+        if self.expert_cache is not None:
+            options["expert_cache"] = self.expert_cache
+        errors_of_the_map = ValueError if self.flags.device_map else ()
+        with blaming(self.map_flag, errors_of_the_map):
+            return self.loader._load_model(model_id, device_map=device_map, **progress, **options)
+
+    def _check_target(self, model_id: str, empty_draft: "PreTrainedModel | None") -> None:
+        """Raises each error of loading this model that its config can foretell."""
+        draft_id = self.flags.assistant_model
+        config = _config(self.loader, model_id)
         self.state.context_length(config)
-        target = _empty(self.loader, model_id) if draft_id or self.flags.device_map else None
+        target = None
+        if draft_id or self.flags.device_map:
+            target = _empty_model(self.loader, model_id)
         self._check_map(target, self.device_map, self.map_flag)
         if draft_id is not None:
             with self._trying_draft(model_id):
                 require_language_model(config)
                 if target is not None and empty_draft is not None:
                     require_fit(target, empty_draft)
-        self._arranged(model_id, draft_id)
+        self._choose_maps(model_id, draft_id)
 
-    def _check_map(self, model: Any, device_map: Any, flag: str) -> None:
+    def _check_map(
+        self, model: "PreTrainedModel | None", device_map: dict[str, Place] | str | None, flag: str
+    ) -> None:
         if model is not None and isinstance(device_map, dict):
             with blaming(flag):
                 DeviceMap.parse(model, device_map)
 
-    def _arranged(self, model_id: str, draft_id: str | None) -> tuple[Any, Any, dict[Any, int] | None]:
-        """The two maps, and the budgets if `from_pretrained` is still to apply them."""
+    def _choose_maps(self, model_id: str, draft_id: str | None) -> _Maps:
+        """Plans the maps if there are budgets and the planner knows both models. Otherwise the flags' maps stand."""
+        unplanned = _Maps(self.device_map, self.draft_map, self.budgets)
         if not self.budgets or self.device_map != "auto":
-            return self.device_map, self.draft_map, self.budgets
-        target, draft = (name and _plannable(self.loader, name) for name in (model_id, draft_id))
+            return unplanned
+        target = _plannable(self.loader, model_id)
+        draft = _plannable(self.loader, draft_id) if draft_id else None
         if target is None or (draft_id and draft is None):
-            return self.device_map, self.draft_map, self.budgets
-        budgets, settings = self.budgets, {"dtype": self.loader.dtype}
-        settings["use_cuda_graph"] = self.flags.use_cuda_graph
+            return unplanned
+
+        budgets = self.budgets
+        settings = {"dtype": self.loader.dtype, "use_cuda_graph": self.flags.use_cuda_graph}
         if self.state.max_model_len is not None:
             settings["max_length"] = self.state.max_model_len
         try:
             if draft and self.draft_map:
+                # The draft has its place, so the target is planned alone in the memory that is left.
                 free = plan_placement(draft, None, budgets, device_map=self.draft_map, **settings).free()
-                draft, budgets = None, {device: free[device] for device in budgets}
+                budgets = {device: free[device] for device in budgets}
                 if min(budgets.values()) < 0:
                     raise ValueError(f"{draft_id} does not fit where --assistant-device puts it.")
-            settings |= {
-                "quantization_config": self.loader.get_quantization_config(),
-                "expert_cache": self.expert_cache,
-            }
+                draft = None
+            settings["quantization_config"] = self.loader.get_quantization_config()
+            settings["expert_cache"] = self.expert_cache
             plan = plan_placement(target, draft, budgets, **settings)
         except ValueError as error:
-            raise OptionError(f"--max-memory: {error}".replace("max_length=", "--max-model-len ")) from error
-        return plan.device_map, self.draft_map or plan.assistant_device_map, None
+            message = str(error).replace("max_length=", "--max-model-len ")
+            raise OptionError(f"--max-memory: {message}") from error
+        return _Maps(plan.device_map, self.draft_map or plan.assistant_device_map, budgets=None)
 
-    def _paired(self, model: Any, processor: Any, draft: Any, draft_id: str) -> ServedDraft:
+    def _paired(
+        self, model: "PreTrainedModel", processor: Any, draft: "PreTrainedModel", draft_id: str
+    ) -> ServedDraft:
+        """Checks that the two work together, and returns the draft as it is served."""
         require_fit(model, draft)
         tokenizer = draft_tokenizer(self.loader, draft_id, draft.config, model.config, processor)
         served = ServedDraft(draft, tokenizer, is_seeded=self.state.seed is not None)
@@ -143,11 +197,12 @@ class Placement:
 
 
 @functools.lru_cache(maxsize=4)
-def _config(loader: ModelLoader, model_id: str) -> Any:
+def _config(loader: ModelLoader, model_id: str) -> "PreTrainedConfig":
     return loader.load_config(model_id)[0]
 
 
-def _empty(loader: ModelLoader, model_id: str) -> Any:
+def _empty_model(loader: ModelLoader, model_id: str) -> "PreTrainedModel | None":
+    """Builds the model on `meta`, or returns None if the planner cannot."""
     source = _plannable(loader, model_id)
     return None if source is None else EmptyModel(source, None, None).model
 
@@ -160,11 +215,24 @@ def _plannable(loader: ModelLoader, model_id: str) -> str | None:
     built_in = {cls.__name__ for cls in classes if cls.__module__.startswith("transformers.")}
     if gguf_file is not None or built_in.isdisjoint(config.architectures or built_in):
         return None
-    return repo if revision in (None, "main") else os.path.dirname(cached_file(repo, CONFIG_NAME, revision=revision))
+    if revision in (None, "main"):
+        return repo
+    return os.path.dirname(cached_file(repo, CONFIG_NAME, revision=revision))
+
+
+def _left_beside_draft(
+    budgets: dict[Place, int], draft: "PreTrainedModel", draft_map: dict[str, Place]
+) -> dict[Place, int]:
+    """Takes the draft's weights from the budget of its main device."""
+    host = main_among(draft_map.values())
+    if host not in budgets:
+        return budgets
+    left = max(budgets[host] - draft.get_memory_footprint(), 0)
+    return budgets | {host: left}
 
 
 def _main_device(device_map: dict[str, Place] | str, budgets: dict[Place, int] | None) -> Place:
-    """That of a map, or for a strategy such as "auto" the first accelerator that it may use."""
+    """The main device of a map, or for a strategy such as "auto" the first accelerator that it may use."""
     if isinstance(device_map, dict):
         return main_among(device_map.values())
     return main_among(budgets or range(torch.accelerator.device_count()))
