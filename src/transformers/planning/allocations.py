@@ -1,7 +1,7 @@
 """Counts the bytes that code would allocate, by running it on `meta` tensors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -31,7 +31,9 @@ class _Lease:
     """Lives on a storage, and so as long as it does."""
 
     def __init__(self, meter: "Meter", size: int) -> None:
-        self.meter, self.events, self.allocation = meter, meter.events, Allocation(meter.part, size)
+        self.meter = meter
+        self.events = meter.events
+        self.allocation = Allocation(meter.part, size)
         self.events.append((self.allocation, size))
 
     def __del__(self) -> None:
@@ -39,10 +41,17 @@ class _Lease:
         self.events.append((self.allocation, -self.allocation.size))
 
 
+class _Leased(Protocol):
+    """A storage that a `Meter` has counted."""
+
+    _lease: _Lease
+
+
 class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.part, self.operations = "", 0
+        self.part = ""
+        self.operations = 0
         self.events: list[tuple[Allocation, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -55,7 +64,7 @@ class Meter(TorchDispatchMode):
         inputs = [each.untyped_storage() for each in tree_leaves(args) if isinstance(each, Tensor)]
         for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
             if not any(storage is other for other in inputs):
-                storage._lease = _Lease(self, storage.nbytes())
+                cast(_Leased, storage)._lease = _Lease(self, storage.nbytes())
         return result
 
     def figures(self) -> dict[str, tuple[int, int]]:
@@ -64,9 +73,13 @@ class Meter(TorchDispatchMode):
         peaks: dict[str, int] = {}
         alive = 0
         for allocation, change in self.events:
-            alive += change * allocation.is_freed
+            is_freed = allocation.is_freed
+            if is_freed:
+                alive += change
             if change >= 0:
-                kept[allocation.part] = kept.get(allocation.part, 0) + change * (not allocation.is_freed)
+                kept.setdefault(allocation.part, 0)
+                if not is_freed:
+                    kept[allocation.part] += change
                 peaks[allocation.part] = max(peaks.get(allocation.part, 0), alive)
         return {part: (kept[part], peak) for part, peak in peaks.items()}
 
@@ -79,7 +92,8 @@ class Kernels(TorchFunctionMode):
         self.on_gpu = on_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name == "scaled_dot_product_attention":
             return self._attention(*args, **kwargs)
         if "grouped_mm" in name:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from ..utils import logging
 from .allocations import Kernels, Meter
 from .workload import Workload
+
+
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
 
 
 logger = logging.get_logger(__name__)
@@ -24,9 +28,10 @@ class Traced(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, model: Any, kinds: dict[str, Any]) -> None:
+    def __init__(self, model: "PreTrainedModel", kinds: dict[str, Any]) -> None:
         """`kinds` is by the name of each part that is a module. Of blocks with an equal one, only the first runs."""
-        self.model, self.kinds = model, kinds
+        self.model = model
+        self.kinds = kinds
 
     def trace(self, workload: Workload, length: int) -> dict[str, Traced]:
         """Leaves out the parts that cannot run without values, such as a loop over the experts that tokens chose."""
@@ -37,7 +42,8 @@ class Tracer:
         return found
 
     def _passes(self, workload: Workload, length: int) -> Iterator[Callable[[Meter], Any]]:
-        model, rows = self.model, workload.rows
+        model = self.model
+        rows = workload.rows
         if (pixels := image_shape(model.config)) and hasattr(model, "get_image_features"):
             yield lambda _: model.get_image_features(pixel_values=self._empty(workload.batch_size, *pixels)) and None
         if model.main_input_name == "pixel_values" and pixels and not model.can_generate():
@@ -52,14 +58,16 @@ class Tracer:
             yield partial(self._decode, workload, length, length)
 
     def _encode(self, workload: Workload, rows: int, length: int) -> Any:
-        config, encoder = self.model.config, self.model.get_encoder()
+        config = self.model.config
+        encoder = self.model.get_encoder()
         if self.model.main_input_name == "input_features":
             return encoder(self._empty(rows, config.num_mel_bins, 2 * config.max_source_positions))
         return encoder(input_ids=_ids(rows, length), attention_mask=_mask(workload, rows, length))
 
     def _decode(self, workload: Workload, length: int, count: int, meter: Meter) -> Any:
         """The pass that takes the last `count` of `length` tokens. Returns its cache."""
-        model, rows = self.model, workload.rows
+        model = self.model
+        rows = workload.rows
         options: dict[str, Any] = {"use_cache": True} if model.can_generate() else {}
         if keeps_last_logits(model):
             options["logits_to_keep"] = workload.block
@@ -128,7 +136,7 @@ def image_shape(config: Any) -> tuple[int, int, int] | None:
     return (getattr(vision, "num_channels", 3), side, side) if isinstance(side, int) else None
 
 
-def keeps_last_logits(model: Any) -> bool:
+def keeps_last_logits(model: "PreTrainedModel") -> bool:
     return hasattr(model, "_supports_logits_to_keep") and model._supports_logits_to_keep()
 
 
