@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parametrize, prune
 
 from transformers import LogitsProcessorList
-from transformers.generation.replay.recording import Recording
+from transformers.generation.decoding.graphs.recording import Recording
 from transformers.placement import moves
 from transformers.placement.expert_cache import slots
 from transformers.placement.expert_cache.attachment import caches_in

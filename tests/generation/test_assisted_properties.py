@@ -15,8 +15,9 @@ from parameterized import parameterized
 from torch.nn.functional import pad
 
 from transformers import DynamicCache, EncoderDecoderCache, set_seed
-from transformers.generation.drafting import acceptance, loop
-from transformers.generation.drafting.proposers import draft
+from transformers.generation.decoding.engines import assembly
+from transformers.generation.decoding.engines import generate as engine
+from transformers.generation.decoding.rules import acceptance
 from transformers.testing_utils import require_torch, require_torch_multi_gpu
 
 from ..matrices import IS_PAIRWISE
@@ -242,7 +243,7 @@ class NoiseTest(DistributionTestCase):
         drafting["assistant_model"].lm_head.weight.data.zero_()
         self.assertGreater(self.p_value(**drafting), 0.01)
         with (
-            mock.patch.object(loop, "own_generator", lambda *_: None),
-            mock.patch.object(draft, "own_generator", lambda *_: None),
+            mock.patch.object(engine, "own_noise", lambda *_: None),
+            mock.patch.object(assembly, "own_noise", lambda *_: None),
         ):
             self.assertLess(self.p_value(**drafting), 1e-3)

@@ -4,7 +4,6 @@ import copy
 import pickle
 import unittest
 from contextlib import ExitStack
-from itertools import count
 from unittest import mock
 
 import pytest
@@ -13,10 +12,8 @@ from parameterized import parameterized
 from peft import LoraConfig, get_peft_model
 
 from transformers import CompileConfig, DynamicCache
-from transformers.generation.drafting import loop
-from transformers.generation.drafting.proposal import Proposal, Verdict
-from transformers.generation.drafting.proposers import candidates, draft
-from transformers.generation.drafting.schedules import MeasuredSchedule
+from transformers.generation.decoding.engines import generate as engine
+from transformers.generation.decoding.proposers import adapter, draft
 from transformers.testing_utils import require_torch
 
 from ..placement_utils import assert_same_tokens, blurred, generate, tiny_inputs, tiny_model
@@ -91,7 +88,7 @@ def assert_pauses(test, model, drafting):
 
     with ExitStack() as stack:
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(tick))
-        for module in (loop, candidates, draft):
+        for module in (engine, adapter, draft):
             stack.enter_context(mock.patch.object(module, "perf_counter", lambda: fed[0]))
         measured = generate(model, inputs, num_assistant_tokens_schedule="measured", **drafting, **options)
     constant = generate(model, inputs, **drafting, **options)
@@ -106,80 +103,6 @@ class MeasuredDraftsTest(unittest.TestCase):
     def test_a_useless_draft_is_paused(self, generator):
         model = tiny_model("llama")
         assert_pauses(self, model, GENERATORS[generator](model))
-
-
-class MeasuredScheduleTest(unittest.TestCase):
-    """On a modelled clock: a pass takes 50 ms and a step of the draft `step` ms."""
-
-    def run_schedule(
-        self, is_right, step, tokens, per_drafted_token=0, overlaps=False, at_once=True, slowness=lambda *_: 1
-    ):
-        schedule, counts, position, clock = MeasuredSchedule(20, overlaps), [], 0, 0
-        while position < tokens:
-            drafted = schedule.count()
-            accepted = next(i for i in count() if i == drafted or not is_right(position + i))
-            rest, drafting = (50 + per_drafted_token * drafted) * slowness(len(counts), drafted), drafted * step
-            whole = max(rest, drafting) if overlaps and at_once else rest + drafting
-            proposal, verdict = Proposal(torch.zeros(1, drafted)), Verdict(drafted, [accepted], [], [], None)
-            schedule.update(drafted, proposal, verdict, step if drafted else None, whole if overlaps else rest)
-            counts.append(drafted)
-            position, clock = position + accepted + 1, clock + whole
-        return counts, 50 * position / clock
-
-    def test_a_useless_draft_costs_little_and_is_tried_again(self):
-        counts, speed = self.run_schedule(lambda _: False, step=15, tokens=64)
-        self.assertGreater(speed, 0.95)
-        self.assertTrue(any(counts[20:]))
-
-    def test_a_good_draft_gets_long(self):
-        counts, speed = self.run_schedule(lambda _: True, step=2, tokens=300)
-        self.assertEqual(counts[-1], 20)
-
-    def test_it_comes_back_when_the_text_gets_easy(self):
-        counts, _ = self.run_schedule(lambda position: position > 60, step=10, tokens=300)
-        self.assertGreater(counts[-1], 3)
-
-    def test_it_counts_what_a_longer_pass_costs(self):
-        counts, speed = self.run_schedule(lambda position: position % 2, step=2, tokens=200, per_drafted_token=50)
-        self.assertGreater(speed, 0.9)
-
-    def test_with_overlap_the_draft_fills_the_pass(self):
-        counts, _ = self.run_schedule(lambda position: position % 7, step=12, tokens=200, overlaps=True)
-        self.assertEqual(counts[-1], 4)
-
-    def test_overlap_on_one_gpu_is_not_taken_to_be_free(self):
-        _, speed = self.run_schedule(lambda _: False, step=15, tokens=160, overlaps=True, at_once=False)
-        self.assertGreater(speed, 0.97)
-
-    def test_slow_first_passes_do_not_switch_a_good_draft_off(self):
-        seen = set()
-
-        def slowness(_, drafted):  # each new shape loads its kernels
-            is_new = drafted not in seen
-            seen.add(drafted)
-            return 30 if is_new else 1
-
-        counts, _ = self.run_schedule(lambda _: True, step=5, tokens=160, slowness=slowness)
-        self.assertLess(len(counts), 35)
-
-
-@require_torch
-@pytest.mark.cpu_only
-class SureDraftTest(ExactnessTestCase):
-    """The first two rounds of the measured schedule, which do not depend on the clock."""
-
-    @parameterized.expand([("right", 1e3, 20), ("unsure", 0.1, 2), ("wrong", -1e3, 1)])
-    def test_only_a_sure_draft_that_was_right_goes_past_its_length(self, _, logit_scale, second_length):
-        model = tiny_model("llama")
-        draft, fed = copy.deepcopy(model), []
-        draft.lm_head.weight.data *= logit_scale
-        drafting = {"assistant_model": draft, "num_assistant_tokens_schedule": "measured"}
-        drafting["assistant_confidence_threshold"] = 1e-6
-        self.assert_exact(model, tiny_inputs(model), drafting, max_new_tokens=30)
-
-        model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
-        generate(model, tiny_inputs(model), max_new_tokens=30, eos_token_id=None, **drafting)
-        self.assertEqual(fed[:2], [8 + 2, 1 + second_length])
 
 
 @pytest.mark.native

@@ -9,6 +9,9 @@ from . import PatchsetError, prove, pull_request, rebase, series, table, tree, u
 
 # Logic beyond this belongs in our modules: each line of a patch costs at every rebase.
 MOST_ADDED_LINES = 900
+# Each removed line is a conflict as soon as upstream touches it. A patch that upstream merges takes its own along.
+MOST_REMOVED_LINES = 330
+MOST_REMOVED_BY_THE_FORK = 150
 
 
 def check() -> None:
@@ -17,6 +20,10 @@ def check() -> None:
     problems += series.order_problems(patches) or pull_request.problems(patches)
     if (added := sum(patch.added_lines for patch in patches)) > MOST_ADDED_LINES:
         problems.append(f"The patches add {added} lines to upstream's files, and may add {MOST_ADDED_LINES}.")
+    if (removed := sum(patch.removed_lines for patch in patches)) > MOST_REMOVED_LINES:
+        problems.append(f"The patches remove {removed} lines of upstream's, and may remove {MOST_REMOVED_LINES}.")
+    if (removed := sum(patch.removed_lines for patch in patches if patch.is_fork_only)) > MOST_REMOVED_BY_THE_FORK:
+        problems.append(f"The fork's own patches remove {removed} lines, and may remove {MOST_REMOVED_BY_THE_FORK}.")
     if table.PAGE.read_text(encoding="utf-8") != table.render(patches):
         problems.append(f"docs/{table.PAGE.name} is out of date. Run `make patches`.")
     if tree.exists():

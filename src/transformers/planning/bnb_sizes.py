@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,15 +13,21 @@ from ..quantizers.quantizers_utils import should_convert_module
 from .matrices import FLOAT32, Matrix, PackedSize, matrices_of
 
 
+if TYPE_CHECKING:
+    from ..modeling_utils import PreTrainedModel
+
+
 # In 4 bits, a block of values shares a scale. Nested, that is a byte, and a block of scales shares a scale in turn.
-BLOCK, NESTED_BLOCK = 64, 256
+BLOCK = 64
+NESTED_BLOCK = 256
 # The tables that say what each code stands for. The nested one comes with an offset.
-TABLE, NESTED_TABLE = 16 * FLOAT32, 257 * FLOAT32
+TABLE = 16 * FLOAT32
+NESTED_TABLE = 257 * FLOAT32
 # The name of a scale of routed experts in a checkpoint. Some, such as Granite's, are not called experts there.
 EXPERT_SCALE = re.compile(r"(\.experts\.|moe\.\w+_(linear|proj)\.).*(absmax|SCB)$")
 
 
-def bnb_sizes(model: Any, settings: dict[str, Any]) -> dict[str, PackedSize]:
+def bnb_sizes(model: "PreTrainedModel", settings: dict[str, Any]) -> dict[str, PackedSize]:
     """By name, for linear layers and fused experts."""
     if settings.get("load_in_8bit") and settings.get("llm_int8_has_fp16_weight"):
         return {}

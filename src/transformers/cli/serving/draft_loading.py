@@ -1,21 +1,25 @@
 """Loads a draft, and finds out whether a target can take it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import transformers
 
-from ...generation.drafting.validation import validate_drafting
-from ...generation.drafting.vocabulary import shares_vocabulary
+from ...generation.decoding.capabilities.vocabulary import shares_vocabulary
+from ...generation.decoding.validation import validate_drafting
 from ...utils import cached_file
 from .drafting import ServedDraft
 from .model_manager import ModelLoader
 from .utils import parse_model_id
 
 
-def load_draft(loader: ModelLoader, name: str, device_map: dict[str, Any], **options: Any) -> Any:
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
+
+
+def load_draft(loader: ModelLoader, name: str, device_map: dict[str, Any], **options: Any) -> "PreTrainedModel":
     """`loader` is the target's, whose quantization and attention need not suit the draft."""
     plain = ModelLoader(trust_remote_code=loader.trust_remote_code)
     return plain._load_model(name, dtype=loader.dtype, device_map=device_map, **options)
@@ -30,9 +34,11 @@ def draft_tokenizer(loader: ModelLoader, name: str, config: Any, target_config: 
         if seems_shared:
             return None
         raise ValueError("it has another vocabulary than the model, and no tokenizer.")
-    own, targets = (getattr(each, "tokenizer", each) for each in (loader.load_processor(name), processor))
-    smaller, larger = sorted([own.get_vocab(), targets.get_vocab()], key=len)
-    return None if seems_shared and smaller.items() <= larger.items() else own
+    tokenizer = _tokenizer_of(loader.load_processor(name))
+    smaller, larger = sorted([tokenizer.get_vocab(), _tokenizer_of(processor).get_vocab()], key=len)
+    if seems_shared and smaller.items() <= larger.items():
+        return None
+    return tokenizer
 
 
 def require_language_model(config: Any) -> None:
@@ -44,19 +50,24 @@ def require_language_model(config: Any) -> None:
         raise ValueError(f"the server drafts with decoder-only models alone, and {config.model_type} has an encoder.")
 
 
-def require_fit(target: Any, draft: Any) -> None:
-    """The two need no weights."""
+def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel") -> None:
+    """Raises if `draft` cannot draft for `target`. The two need no weights."""
     validate_drafting(target, target.generation_config, {"assistant_model": draft})
 
 
-def try_out(draft: ServedDraft, target: Any, processor: Any) -> None:
+def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> None:
     """Some pairs fail only when they run, which is better found now than by each request."""
-    ids = torch.tensor([getattr(processor, "tokenizer", processor).encode("a test") or [0]], device=target.device)
+    prompt = _tokenizer_of(processor).encode("a test") or [0]
+    ids = torch.tensor([prompt], device=target.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": processor}
     settings = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1}
     # A thread keeps its OpenMP workers until it ends. With more workers than cores, all sleep between operations.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(draft.generate, target, inputs | settings).result()
+
+
+def _tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
 
 
 def _has_tokenizer(name: str) -> bool:

@@ -1,7 +1,12 @@
 """A served model's draft: which requests get it, and the counts that their answers report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+
+if TYPE_CHECKING:
+    from ...modeling_utils import PreTrainedModel
 
 
 class Answer(list):
@@ -10,7 +15,7 @@ class Answer(list):
     details: dict[str, int]
 
 
-def details_of(tokens: Any) -> dict[str, int] | None:
+def details_of(tokens: Sequence[int]) -> dict[str, int] | None:
     return getattr(tokens, "details", None)
 
 
@@ -23,39 +28,43 @@ class ServedDraft:
         is_seeded: Whether the server has a seed for all requests.
     """
 
-    model: Any = None
+    model: "PreTrainedModel | None" = None
     tokenizer: Any = None
     is_seeded: bool = False
 
-    def generate(self, target: Any, kwargs: dict[str, Any], seed: int | None = None) -> Answer:
+    def generate(self, target: "PreTrainedModel", kwargs: dict[str, Any], seed: int | None = None) -> Answer:
         if self.model is not None and _can_be_drafted(target, kwargs, self.is_seeded or seed is not None):
             drafting = {"assistant_model": self.model, "assistant_tokenizer": self.tokenizer}
             kwargs = drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs
             kwargs["tokenizer"] = getattr(kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"])
         output = target.generate(**kwargs | {"return_dict_in_generate": True})
-        answer = Answer(getattr(output, "sequences", output)[0, kwargs["input_ids"].shape[-1] :].tolist())
+        sequences = getattr(output, "sequences", output)
+        prompt_length = kwargs["input_ids"].shape[-1]
+        answer = Answer(sequences[0, prompt_length:].tolist())
         stats = getattr(output, "draft_stats", None)
-        accepted, drafted = (0, 0) if stats is None else (stats.accepted, stats.drafted)
+        accepted = 0 if stats is None else stats.accepted
+        drafted = 0 if stats is None else stats.drafted
         answer.details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
         return answer
 
 
-def device_for_threads(target: Any) -> Any:
+def device_for_threads(target: "PreTrainedModel") -> Any:
     """The device to set torch's threads by. A draft on the CPU needs them all, wherever its target is."""
     draft = getattr(getattr(target, "served_draft", None), "model", None)
     return draft.device if draft is not None and draft.device.type == "cpu" else target.device
 
 
-def _can_be_drafted(target: Any, kwargs: dict[str, Any], is_seeded: bool) -> bool:
-    """The other requests are served as without a draft."""
+def _can_be_drafted(target: "PreTrainedModel", kwargs: dict[str, Any], is_seeded: bool) -> bool:
+    """Whether this request can use the draft. The others are served as without one."""
     from ...cache_utils import StaticCache
     from ...generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationMode
 
     if "custom_generate" in kwargs or kwargs.get("cache_implementation") == "paged":
         return False
     config, _ = target._prepare_generation_config(None, **kwargs)
-    # The measured schedule reads the clock, so a seed would not repeat its sample.
-    modes = [GenerationMode.GREEDY_SEARCH] + [GenerationMode.SAMPLE] * (not is_seeded)
+    modes = [GenerationMode.GREEDY_SEARCH]
+    if not is_seeded:  # the measured schedule reads the clock, so a seed would not repeat its sample
+        modes.append(GenerationMode.SAMPLE)
     if config.get_generation_mode() not in modes or config.num_return_sequences > 1 or config.use_cache is False:
         return False
     if config.cache_implementation in ALL_STATIC_CACHE_IMPLEMENTATIONS:
