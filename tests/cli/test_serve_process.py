@@ -120,7 +120,8 @@ def test_every_route_of_a_model_that_is_loaded_on_demand():
 def fail_to_start(*arguments):
     result = subprocess.run([*COMMAND, *arguments], env=OFFLINE, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1 and not result.stdout
-    return result.stderr.splitlines()
+    # Upstream imports torchao where it is installed, and that warns as it loads.
+    return [line for line in result.stderr.splitlines() if "torchao" not in line and "register_constant" not in line]
 
 
 @pytest.mark.parametrize("command,flag", [("serve", "--device-map"), ("placement", "--check")])
