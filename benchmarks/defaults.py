@@ -61,6 +61,12 @@ def llama_cpp_variants(program: str, models: list[Any], tokenizer: Any, stack: E
     return variants
 
 
+def needed(variants: dict[str, Variant], kind: str, index: int) -> dict[str, Variant]:
+    """The kernel's gain does not depend on the text, and only edits are compared without lookup."""
+    is_left_out = {"plain": index > 0, "model alone": kind != "edit"}
+    return {name: variant for name, variant in variants.items() if not is_left_out.get(name)}
+
+
 def timed(variants: dict[str, Variant], ids: list[int], tokens: int, is_reversed: bool) -> Seconds:
     """Per new token, with the prompt's pass. llama.cpp rounds otherwise, so its text may be of another length."""
     seconds = {}
@@ -69,20 +75,25 @@ def timed(variants: dict[str, Variant], ids: list[int], tokens: int, is_reversed
         start = time.perf_counter()
         texts[name] = variants[name](ids, tokens)
         seconds[name] = (time.perf_counter() - start) / len(texts[name])
-    others = [name for name in variants if texts[name] != texts["plain"]]
+    others = [name for name in variants if texts[name] != texts["kernel"]]
     details = ", ".join(f"{name} {1000 * seconds[name]:.0f}" for name in variants)
-    print(f"{len(texts['plain'])} tokens, ms for each: {details}. Another text: {others}", file=sys.stderr)
+    print(f"{len(texts['kernel'])} tokens, ms for each: {details}. Another text: {others}", file=sys.stderr)
     return seconds
 
 
-def best(seconds: Seconds, prefix: str) -> float:
-    return min(time for name, time in seconds.items() if name.startswith(prefix))
+def cell(runs: list[Seconds], variant: str, prefix: str) -> str:
+    """The speed of `variant` over the best of those whose names start with `prefix`."""
+    speeds = []
+    for seconds in runs:
+        if others := [time for name, time in seconds.items() if name.startswith(prefix)]:
+            speeds.append(min(others) / seconds[variant])
+    return f"{median(speeds):.2f}, {min(speeds):.2f}" if speeds else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", nargs=2, metavar=("TARGET", "DRAFT"), default=CHECKPOINTS)
-    parser.add_argument("--tokens", type=int, default=64, help="the most new tokens for each prompt")
+    parser.add_argument("--tokens", type=int, default=40, help="the most new tokens for each prompt")
     parser.add_argument("--lengths", type=int, nargs="+", default=[2, 4, 8], help="the fixed lengths to compare with")
     parser.add_argument(
         "--llama-server", default=shutil.which("llama-server"), help="without it, that row is left out"
@@ -103,12 +114,12 @@ def main() -> None:
             for index, text in enumerate(texts):
                 chat = [{"role": "user", "content": text}]
                 ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
-                results[kind].append(timed(variants, ids, options.tokens, is_reversed=index % 2 == 1))
+                seconds = timed(needed(variants, kind, index), ids, options.tokens, is_reversed=index % 2 == 1)
+                results[kind].append(seconds)
 
     # By title: the variant, and the start of the names of those whose best it is compared with
     rows = {
         "The kernel alone, over stock's plain decoding": ("kernel", "plain"),
-        "The default, over stock's plain decoding": ("default", "plain"),
         "The default, over plain decoding with the same kernel": ("default", "kernel"),
         "The default, over the best fixed length": ("default", "fixed"),
         "The default, over itself without lookup": ("default", "model alone"),
@@ -119,8 +130,7 @@ def main() -> None:
         rows["The default, over llama.cpp's better setting"] = ("default", "llama.cpp")
     print(f"| Speed: the median, and the worst prompt | {' | '.join(PROMPTS)} |\n{'|---' * (len(PROMPTS) + 1)}|")
     for title, (variant_name, prefix) in rows.items():
-        speeds = [[best(seconds, prefix) / seconds[variant_name] for seconds in runs] for runs in results.values()]
-        print(f"| {title} | {' | '.join(f'{median(each):.2f}, {min(each):.2f}' for each in speeds)} |")
+        print(f"| {title} | {' | '.join(cell(runs, variant_name, prefix) for runs in results.values())} |")
 
 
 if __name__ == "__main__":

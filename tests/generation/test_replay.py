@@ -262,12 +262,21 @@ class DraftTest(ReplayTestCase):
     def test_a_second_call_runs_little_python(self, architecture, rows, overlap):
         model = on_gpu(architecture)
         draft = counted(blurred(shallow_model(architecture), 0.04).to("cuda:0"))
-        drafting = {"assistant_model": draft, "assistant_overlap": overlap}
+        drafting = {"assistant_model": draft, "assistant_overlap": overlap, "num_assistant_tokens": 3}
         for length in (8, 11):
             draft.passes()
             inputs = on("cuda:0", tiny_inputs(model, rows, length))
             passes = self.assert_exact(model, inputs, drafting, max_new_tokens=40)
         self.assertLessEqual(passes + draft.passes(), 10)
+
+    @parameterized.expand([("llama", 1), ("llama", 3), ("gpt2", 3), ("t5", 3)])
+    def test_the_default_schedule_keeps_to_a_few_graphs(self, architecture, rows):
+        model = on_gpu(architecture)
+        drafting = {"assistant_model": blurred(shallow_model(architecture), 0.04).to("cuda:0")}
+        for length in (8, 11):
+            inputs = on("cuda:0", tiny_inputs(model, rows, length))
+            passes = self.assert_exact(model, inputs, drafting, max_new_tokens=40)
+        self.assertLessEqual(passes, 12)
 
     @parameterized.expand(
         [
@@ -281,7 +290,7 @@ class DraftTest(ReplayTestCase):
     def test_kind_of_draft(self, make_drafting):
         self.assert_exact(on_gpu("llama"), None, make_drafting(), max_new_tokens=30, **ALL_OUTPUTS)
 
-    @parameterized.expand([({}, 3), ({"num_assistant_tokens": 5}, 5)])
+    @parameterized.expand([({"num_assistant_tokens_schedule": "constant"}, 3), ({"num_assistant_tokens": 5}, 5)])
     def test_the_length_suits_replay_unless_it_is_given(self, settings, length):
         model = on_gpu("llama")
         options = OPTIONS | {"assistant_model": on_gpu("llama"), "max_new_tokens": 24, "use_cuda_graph": True}

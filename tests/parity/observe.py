@@ -40,7 +40,9 @@ for architecture, placement, device in CASES:
 model = tiny_model("llama")
 draft = blurred(model, 0.1)
 for seed, do_sample in product(range(4), [False, True]):
-    output = generate(model, tiny_inputs(model), seed, assistant_model=draft, do_sample=do_sample, max_new_tokens=24)
+    # The changelog gives this setting for stock's seeded samples.
+    drafting = {"assistant_model": draft} | ({"num_assistant_tokens_schedule": "constant"} if do_sample else {})
+    output = generate(model, tiny_inputs(model), seed, **drafting, do_sample=do_sample, max_new_tokens=24)
     seen[f"draft {seed} {do_sample}"] = output.tolist()
 
 print(json.dumps(seen))

@@ -304,9 +304,8 @@ def test_pinned_weights_are_replayed_with_a_draft():
         OPTIONS | {"max_new_tokens": 60},
     )
     with warnings_of_replay() as seen:
-        output = generate(
-            model, inputs, assistant_model=blurred(reference, 0.01).to(0), use_cuda_graph=True, **options
-        )
+        drafting = {"assistant_model": blurred(reference, 0.01).to(0), "num_assistant_tokens": 3}
+        output = generate(model, inputs, use_cuda_graph=True, **drafting, **options)
     assert_same_output(output, generate(reference, inputs, **options))
     assert seen == [] and model.passes() < 10
 

@@ -21,8 +21,6 @@ from torch.overrides import TorchFunctionMode
 MIN_WIDTH = 512
 MIN_WEIGHT_SIZE = 2**21
 MAX_TOKENS = 64
-# oneDNN lays its second operand out anew in each call. From so many tokens on, that had better be the states.
-MIN_TOKENS_TO_SWAP = 7
 
 
 def obstacle_to_fast_linear(model: Any) -> str | None:
@@ -79,17 +77,8 @@ class _OneDnnLinear(TorchFunctionMode):
         if func is linear and not kwargs and _suits_onednn(args[1]) and not torch.compiler.is_compiling():
             states = args[0]
             if _is_plain(states) and 0 < states.numel() <= MAX_TOKENS * states.shape[-1]:
-                return _onednn_linear(*args)
+                return linear(states.to_mkldnn(), *args[1:]).to_dense()
         return func(*args, **kwargs or {})
-
-
-def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = states.flatten(0, -2) if states.ndim > 1 else states[None]
-    if len(rows) < MIN_TOKENS_TO_SWAP:
-        return linear(states.to_mkldnn(), weight, bias).to_dense()
-    product = torch.ops.mkldnn._linear_pointwise(weight, rows.contiguous(), None, "none", [], "")
-    product = product.T.contiguous().view(*states.shape[:-1], len(weight))
-    return product if bias is None else product + bias
 
 
 class _HalfWeight(NamedTuple):

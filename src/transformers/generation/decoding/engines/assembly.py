@@ -39,8 +39,8 @@ from ..types import Call, DraftKind
 if TYPE_CHECKING:
     from ....modeling_utils import PreTrainedModel
 
-# Each length of a block needs a graph of its own.
-REPLAYED_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31)
+# Each length of a block needs a graph of its own, and one pass of Python in each call.
+REPLAYED_LENGTHS = (1, 3, 7, 15, 31)
 # A graph is recorded and checked in the first passes of its length.
 PASSES_BEFORE_REPLAY = 4
 
@@ -96,7 +96,7 @@ def build_schedule(call: Call, plan: DecodePlan, proposer: Proposer) -> Schedule
 def _lengths_up_to(most: int, plan: DecodePlan) -> list[int]:
     if not plan.uses(Feature.TARGET_REPLAY):
         return list(range(1, most + 1))
-    return sorted({length for length in (*REPLAYED_LENGTHS, most) if 0 < length <= most})
+    return [length for length in REPLAYED_LENGTHS if length <= most]
 
 
 def _modelled_costs(call: Call, plan: DecodePlan) -> ModelledCosts:

@@ -153,8 +153,11 @@ def _shift_cache(cache: Cache, moves: list[int], start: int, end: int) -> None:
             sources_on[device] = _sources(moves, end, device)
             sources_on[device][:, :start] = torch.arange(start, device=device)
         index = sources_on[device].clamp(0, layer.get_seq_length() - 1)[:, None, :, None]
-        layer.keys = layer.keys.take_along_dim(index, dim=2)
-        layer.values = layer.values.take_along_dim(index, dim=2)
+        # Both are read first: under replay, new keys set the length of the values too.
+        keys = layer.keys.take_along_dim(index, dim=2)
+        values = layer.values.take_along_dim(index, dim=2)
+        layer.keys = keys
+        layer.values = values
 
 
 def _sources(moves: list[int], columns: int, device: torch.device) -> Tensor:
