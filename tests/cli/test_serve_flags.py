@@ -13,6 +13,7 @@ from transformers import CLIPImageProcessorPil, LlamaConfig, LlavaProcessor
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.drafting import device_for_threads
+from transformers.cli.serving.engine import report
 from transformers.cli.transformers import app
 from transformers.placement.expert_cache.attachment import caches_in
 from transformers.placement.offload.pinned import is_pinned
@@ -20,7 +21,7 @@ from transformers.testing_utils import require_torch_multi_gpu
 
 from ..generation.test_replay import counted, warnings_of_replay
 from ..placement_utils import DECODER, build, scratch_folder, tiny_inputs, tiny_model, tiny_tokenizer
-from .serving_utils import InProcess, draft, json_file, saved, target
+from .serving_utils import InProcess, draft, json_file, saved, stop, target
 
 
 SPLIT = {"": 0, "model.layers.2": 1, "model.layers.3": "cuda:1"}
@@ -48,14 +49,14 @@ def places(model):
 
 
 def assert_drafts(server, **settings):
-    answer = server.ask(**STEADY, **settings)
-    assert answer == plain().ask(**settings)
-    assert answer.details["accepted_prediction_tokens"] > 0
+    answer = server.answer(**STEADY, **settings)
+    assert answer.ids == plain().ask(**settings)
+    assert answer.draft.accepted > 0
 
 
 class TestRequests:
     def test_without_the_flags_nothing_is_added(self):
-        assert plain().loader.placement is None and type(plain().ask()) is list
+        assert plain().loader.placement is None and plain().answer().draft is None
 
     def test_the_schedule_is_measured(self):
         with mock.patch.object(drafted().model, "generate", wraps=drafted().model.generate) as generate:
@@ -64,26 +65,26 @@ class TestRequests:
 
     @pytest.mark.parametrize("noise,accepted,rejected", [(0, 9, 0), (100, 0, 3 * 9 + 2 + 1)])
     def test_counts(self, noise, accepted, rejected):
-        answer = InProcess(target(), device="cpu", assistant_model=draft(noise=noise)).ask(**STEADY)
-        assert answer.details == {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
+        answer = InProcess(target(), device="cpu", assistant_model=draft(noise=noise)).answer(**STEADY)
+        assert answer.draft == (accepted, rejected)
 
     def test_a_stream_gets_single_tokens_and_then_the_counts(self):
-        *tokens, (_, _, [(_, details)]) = drafted().messages("a bad idea", STEADY, stream=True)
-        assert [each for _, each, _ in tokens] == [[token] for token in plain().ask()]
-        assert details == drafted().ask(**STEADY).details
+        *tokens, (_, _, [(_, answer)]) = drafted().messages("a bad idea", STEADY, stream=True)
+        assert [each for _, each, _ in tokens] == [[token] for token in plain().answer().tokens]
+        assert answer.draft == drafted().answer(**STEADY).draft
 
     def test_an_answer_ends_inside_a_block(self):
         server, tokens = InProcess(target(), device="cpu", assistant_model=target()), plain().ask()
-        for stop in ({"eos_token_id": tokens[5]}, {"stop_strings": plain().tokenizer.decode(tokens[4:6])}):
-            assert len(server.ask(**STEADY, **stop)) <= 6
-            assert_drafts(server, **stop)
+        for end in ({"eos_token_id": tokens[5]}, {"stops": (plain().tokenizer.decode(tokens[4:6]),)}):
+            assert len(server.ask(**STEADY, **end)) <= 6
+            assert_drafts(server, **end)
 
     @pytest.mark.parametrize("settings", [{"repetition_penalty": 1.5}, {"cache_implementation": "static"}])
     def test_settings_that_keep_the_draft(self, settings):
         assert_drafts(drafted(), **settings)
 
     def test_a_sample_without_a_seed_is_drafted(self):
-        assert sum(drafted().ask(do_sample=True).details.values()) > 0
+        assert sum(drafted().answer(do_sample=True).draft) > 0
 
     @pytest.mark.parametrize(
         "architecture,settings",
@@ -97,12 +98,12 @@ class TestRequests:
         ],
     )
     def test_settings_that_go_without_it(self, architecture, settings):
-        answer = drafted(architecture).ask(**settings)
-        assert answer == plain(architecture).ask(**settings) and not any(answer.details.values())
+        answer = drafted(architecture).answer(**settings)
+        assert answer.ids == plain(architecture).ask(**settings) and answer.draft == (0, 0)
 
     def test_the_seed_of_the_server_holds_too(self):
         server = InProcess(target(), device="cpu", assistant_model=draft(), default_seed=0)
-        assert not any(server.ask(do_sample=True).details.values())
+        assert server.answer(do_sample=True).draft == (0, 0)
         assert_drafts(server)
 
     @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 1}])
@@ -116,9 +117,14 @@ class TestRequests:
         LlavaProcessor(CLIPImageProcessorPil(), tiny_tokenizer(), patch_size=4).save_pretrained(folder)
         for name in (None, with_another_tokenizer()):
             server = InProcess(folder, device="cpu", assistant_model=name)
-            server.runner.generate(0, tiny_inputs(server.model), {"max_new_tokens": 8}, False)
-            answers.append(server.results.get(timeout=120))
+            answers.append(server.ask(tiny_inputs(server.model), max_new_tokens=8))
         assert answers[0] == answers[1] and server.draft is not None
+
+    def test_lookup_with_no_model(self):
+        server = InProcess(target(), device="cpu", prompt_lookup=True)
+        answer = server.answer("a bad idea, a bad idea", max_new_tokens=60, **STEADY)
+        assert answer.ids == plain().ask("a bad idea, a bad idea", max_new_tokens=60)
+        assert answer.draft.accepted > 0 and server.draft is None
 
     def test_padded_embeddings_are_not_another_tokenizer(self):
         padded = saved(tiny_model("llama", vocab_size=72), tiny_tokenizer())
@@ -206,6 +212,34 @@ class TestPlacement:
         server = InProcess(target("mixtral"), device_map=offloaded, expert_cache="75kB", **flags)
         assert [cache.size for cache in caches_in(server.model).values()] == [3 * 6144] * 4
         assert server.ask(max_new_tokens=12) == plain("mixtral").ask(max_new_tokens=12)
+        stop(server.runner)
+
+    @pytest.mark.parametrize("flags", [{}, {"continuous_batching": True, "cb_num_blocks": 4}])
+    def test_a_plans_chunk_is_applied_and_logged(self, flags):
+        plan = json_file({"device_map": {"": 0, "model.layers.1": "cpu"}, "prefill_chunk_size": 4})
+        with mock.patch.object(report.logger, "info") as info:
+            server = InProcess(target(), device_map=plan, **flags)
+        widths = []
+        server.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+        assert server.ask("a bad idea at noon") == plain().ask("a bad idea at noon") and max(widths) == 4
+        stop(server.runner)
+        log = "\n".join(call.args[0] for call in info.call_args_list)
+        assert all(words in log for words in ("on cuda:0", "on cpu", "chunks of 4", "Replay: off", "prefixes: on")), (
+            log
+        )
+
+    @pytest.mark.parametrize("flag", [None, "100kB"])
+    def test_the_plan_counts_the_prefixes(self, flag):
+        def room(**flags):
+            server = InProcess(target(), max_model_len=24, prefix_cache=flag, **flags)
+            return server.runner.answerer.prefixes.capacity
+
+        if flag is None:
+            assert 0 < room(max_memory="cpu=1MB") < 1_000_000 - 50_000
+        else:
+            assert room(max_memory="cpu=1MB") == 100_000
+            with pytest.raises(ValueError, match="--max-memory"):
+                room(max_memory="cpu=130kB")
 
     def test_the_flags_reach_another_process(self):
         loader = InProcess(assistant_model=draft(), device_map=json_file(SPLIT), dtype="float64").loader
@@ -246,7 +280,8 @@ FOLDERS = {
 @pytest.mark.parametrize(
     "arguments,content,words",
     [
-        ("--assistant-model DRAFT --continuous-batching", None, ["--assistant-model", "--continuous-batching"]),
+        ("--prefix-cache 8", None, ["--prefix-cache", "Did you mean 8GiB?"]),
+        ("TARGET --max-memory cpu=1GB --prefix-cache 2GB", None, ["--prefix-cache", "--max-memory"]),
         ("--assistant-device cpu", None, ["--assistant-device needs --assistant-model"]),
         ("--assistant-model DRAFT --assistant-device cuda:99", None, ["--assistant-device", "cuda:99"]),
         ("--assistant-model DRAFT --assistant-device gpu1", None, ["--assistant-device", "Did you mean 'cuda:1'"]),

@@ -29,7 +29,14 @@ DeviceMap = Annotated[
 OffloadPinned = Annotated[bool, typer.Option(help="Lock offloaded weights in RAM, and let the GPU read them there.")]
 ExpertCache = Annotated[str | None, typer.Option(help="GPU memory for the offloaded experts in use, such as 8GiB.")]
 UseCudaGraph = Annotated[bool, typer.Option(help="Replay decoding steps as CUDA graphs.")]
+PromptLookup = Annotated[bool, typer.Option(help="With no draft model, draft what followed the same words earlier.")]
+PrefixCache = Annotated[
+    str | None, typer.Option(help="RAM for the caches of recent requests. 2GiB by default, and 0 turns it off.")
+]
+MaxQueue = Annotated[int, typer.Option(min=1, help="The most requests that run or wait. Any more get a 429.")]
 
+DEFAULT_PREFIX_CACHE = 2 * 2**30
+DEFAULT_MAX_QUEUE = 1024
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -42,20 +49,21 @@ class Flags:
     offload_pinned: bool = False
     use_cuda_graph: bool = False
     expert_cache: str | None = None
+    prompt_lookup: bool = False
+    prefix_cache: str | None = None
 
     def placement(
         self, loader: "ModelLoader", generation_state: "GenerationState", force_model: str | None
     ) -> "Placement | None":
         """What loads models by these flags. With none of them, the server loads as on stock."""
-        if self == Flags():
+        generation_state.prefix_cache_size = self.prefix_cache_size()
+        if self == Flags(prefix_cache=self.prefix_cache):
             return None
         from .serving.placement import Placement
 
         return Placement(self, loader, generation_state, force_model)
 
-    def refuse_conflicts(self, device: int | str, continuous_batching: bool) -> None:
-        if self.assistant_model is not None and continuous_batching:
-            raise OptionError("--assistant-model cannot be used with --continuous-batching.")
+    def refuse_conflicts(self, device: int | str) -> None:
         if self.assistant_device is not None and self.assistant_model is None:
             raise OptionError("--assistant-device needs --assistant-model.")
         if self.device_map is not None and device != "auto":
@@ -82,6 +90,13 @@ class Flags:
 
         with blaming("--expert-cache"):
             return None if self.expert_cache is None else parse_size(self.expert_cache)
+
+    def prefix_cache_size(self) -> int:
+        """In bytes."""
+        from ..placement.sizes import parse_size
+
+        with blaming("--prefix-cache"):
+            return DEFAULT_PREFIX_CACHE if self.prefix_cache is None else parse_size(self.prefix_cache)
 
     def maps(self, device: int | str) -> tuple[Any, dict[str, Any] | None]:
         """The `device_map` of the target, and that of the draft if a flag gives one."""

@@ -27,7 +27,7 @@ def move_cache_to_layers(model: "PreTrainedModel", cache: Any) -> None:
             if index in devices and getattr(layer, "device", None) not in (None, devices[index]):
                 if cache.offloading:  # its copies to and from the CPU do not block
                     synchronize(layer.device)
-                _move_layer(layer, devices[index])
+                move_layer(layer, devices[index])
                 if cache.offloading and index > 0:
                     cache.offload(index, cache.only_non_sliding)
 
@@ -43,7 +43,7 @@ def _layer_devices(decoder: nn.Module) -> dict[int, torch.device]:
     return {index: execution_device(module) for index, module in layers.items()}
 
 
-def _move_layer(layer: Any, device: torch.device) -> None:
+def move_layer(layer: Any, device: torch.device) -> None:
     for name, value in vars(layer).items():
         if isinstance(value, torch.Tensor) or type(value) in (dict, list, tuple):
             setattr(layer, name, move_to_device(value, device))

@@ -50,8 +50,8 @@ def require_language_model(config: Any) -> None:
         raise ValueError(f"the server drafts with decoder-only models alone, and {config.model_type} has an encoder.")
 
 
-def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel") -> None:
-    """Raises if `draft` cannot draft for `target`. The two need no weights."""
+def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel | None") -> None:
+    """Raises if `draft`, or lookup for None, cannot draft for `target`. The two need no weights."""
     validate_drafting(target, target.generation_config, {"assistant_model": draft})
 
 
@@ -61,9 +61,11 @@ def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> No
     ids = torch.tensor([prompt], device=target.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": processor}
     settings = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1}
+    config, _ = target._prepare_generation_config(None, **settings)
+    kwargs = draft.added_to(inputs | settings, config, target, len(prompt))
     # A thread keeps its OpenMP workers until it ends. With more workers than cores, all sleep between operations.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(draft.generate, target, inputs | settings).result()
+        thread.submit(target.generate, **kwargs).result()
 
 
 def _tokenizer_of(processor: Any) -> Any:

@@ -1,73 +1,102 @@
-"""A served model's draft: which requests get it, and the counts that their answers report."""
+"""A served model's draft, and which requests get it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...utils import logging
+
 
 if TYPE_CHECKING:
+    from ...generation.configuration_utils import GenerationConfig
     from ...modeling_utils import PreTrainedModel
 
+logger = logging.get_logger(__name__)
 
-class Answer(list):
-    """Generated tokens, with the `completion_tokens_details` of their usage."""
-
-    details: dict[str, int]
-
-
-def details_of(tokens: Sequence[int]) -> dict[str, int] | None:
-    return getattr(tokens, "details", None)
+LOOKUP_TOKENS = 15
 
 
 @dataclass(eq=False)
 class ServedDraft:
-    """
-    Attributes:
-        model: None for a target that cannot take the draft.
-        tokenizer: None if it is the target's.
-        is_seeded: Whether the server has a seed for all requests.
-    """
+    """With neither a model nor lookup, it stands for a draft that this target cannot take."""
 
     model: "PreTrainedModel | None" = None
+    # None if it is the target's
     tokenizer: Any = None
+    # Whether the server has a seed for all requests
     is_seeded: bool = False
+    # Whether lookup drafts with no model
+    looks_up: bool = False
 
-    def generate(self, target: "PreTrainedModel", kwargs: dict[str, Any], seed: int | None = None) -> Answer:
-        if self.model is not None and _can_be_drafted(target, kwargs, self.is_seeded or seed is not None):
+    @property
+    def is_on(self) -> bool:
+        return self.model is not None or self.looks_up
+
+    def added_to(
+        self,
+        kwargs: dict[str, Any],
+        config: "GenerationConfig",
+        target: "PreTrainedModel",
+        prompt_length: int,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """The arguments of `generate()` with the draft's, if the request can take it. `config` is made from them."""
+        is_seeded = self.is_seeded or seed is not None
+        if (
+            not self.is_on
+            or "custom_generate" in kwargs
+            or not _can_be_drafted(target, config, prompt_length, is_seeded)
+        ):
+            return kwargs
+        drafting: dict[str, Any] = {"prompt_lookup_num_tokens": LOOKUP_TOKENS}
+        if self.model is not None:
             drafting = {"assistant_model": self.model, "assistant_tokenizer": self.tokenizer}
-            kwargs = drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs
-            kwargs["tokenizer"] = getattr(kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"])
-        output = target.generate(**kwargs | {"return_dict_in_generate": True})
-        sequences = getattr(output, "sequences", output)
-        prompt_length = kwargs["input_ids"].shape[-1]
-        answer = Answer(sequences[0, prompt_length:].tolist())
-        stats = getattr(output, "draft_stats", None)
-        accepted = 0 if stats is None else stats.accepted
-        drafted = 0 if stats is None else stats.drafted
-        answer.details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
-        return answer
+        tokenizer = getattr(kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"])
+        needed = {"tokenizer": tokenizer, "return_dict_in_generate": True}
+        return drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs | needed
+
+    def options_for_batches(self) -> dict[str, Any]:
+        """The arguments of `init_continuous_batching`."""
+        if self.model is not None and self.tokenizer is None:
+            return {"assistant_model": self.model}
+        if self.model is not None:
+            logger.warning("Continuous batching goes without `--assistant-model`: it has another tokenizer.")
+        return {"prompt_lookup_num_tokens": LOOKUP_TOKENS} if self.is_on else {}
+
+    @staticmethod
+    def model_with_a_cache(kwargs: dict[str, Any]) -> "PreTrainedModel | None":
+        """The draft among these arguments of `generate()`, if that takes an `assistant_cache` for it."""
+        from ...cache_utils import DynamicCache
+
+        draft = kwargs.get("assistant_model")
+        if draft is None or kwargs["assistant_tokenizer"] is not None or kwargs.get("assistant_early_exit"):
+            return None
+        return draft if DynamicCache(config=draft.config).is_croppable else None
+
+
+def draft_of(target: "PreTrainedModel") -> ServedDraft | None:
+    """None if the server has no flag for one."""
+    return getattr(target, "served_draft", None)
 
 
 def device_for_threads(target: "PreTrainedModel") -> Any:
     """The device to set torch's threads by. A draft on the CPU needs them all, wherever its target is."""
-    draft = getattr(getattr(target, "served_draft", None), "model", None)
+    draft = getattr(draft_of(target), "model", None)
     return draft.device if draft is not None and draft.device.type == "cpu" else target.device
 
 
-def _can_be_drafted(target: "PreTrainedModel", kwargs: dict[str, Any], is_seeded: bool) -> bool:
-    """Whether this request can use the draft. The others are served as without one."""
+def _can_be_drafted(
+    target: "PreTrainedModel", config: "GenerationConfig", prompt_length: int, is_seeded: bool
+) -> bool:
+    """The other requests are served as without a draft."""
     from ...cache_utils import StaticCache
     from ...generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationMode
 
-    if "custom_generate" in kwargs or kwargs.get("cache_implementation") == "paged":
-        return False
-    config, _ = target._prepare_generation_config(None, **kwargs)
     modes = [GenerationMode.GREEDY_SEARCH]
     if not is_seeded:  # the measured schedule reads the clock, so a seed would not repeat its sample
         modes.append(GenerationMode.SAMPLE)
     if config.get_generation_mode() not in modes or config.num_return_sequences > 1 or config.use_cache is False:
         return False
     if config.cache_implementation in ALL_STATIC_CACHE_IMPLEMENTATIONS:
-        length = kwargs["input_ids"].shape[-1] + (config.max_new_tokens or config.max_length)
+        length = prompt_length + (config.max_new_tokens or config.max_length)
         return StaticCache(target.config, max(length, config.max_cache_len or 0)).is_croppable
-    return config.cache_implementation != "quantized"
+    return config.cache_implementation not in ("paged", "quantized")

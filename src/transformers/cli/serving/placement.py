@@ -44,7 +44,7 @@ class Placement:
     """
 
     def __init__(self, flags: Flags, loader: ModelLoader, state: GenerationState, force_model: str | None) -> None:
-        flags.refuse_conflicts(loader.device, state._continuous_batching)
+        flags.refuse_conflicts(loader.device)
         self.flags = flags
         self.loader = loader
         self.state = state
@@ -78,14 +78,25 @@ class Placement:
                 budgets = _left_beside_draft(budgets, draft, draft_map)
         model = self._load_target(model_id, device_map, budgets, progress)
 
-        if self.flags.assistant_model is not None:
+        if self.flags.assistant_model is not None or self.flags.prompt_lookup:
             model.served_draft = ServedDraft()
+        if self.flags.prompt_lookup:
+            model.served_draft = self._lookup_for(model, model_id)
         if draft_id is not None:
             with self._trying_draft(model_id):
                 model.served_draft = self._paired(model, processor, draft, draft_id)
         if self.flags.use_cuda_graph and model.can_generate():
             model.generation_config.use_cuda_graph = True
         return model
+
+    def _lookup_for(self, model: "PreTrainedModel", model_id: str) -> ServedDraft:
+        try:
+            require_language_model(model.config)
+            require_fit(model, None)
+        except ValueError as error:
+            logger.warning(f"{model_id} is served without `--prompt-lookup`: {error}")
+            return ServedDraft()
+        return ServedDraft(is_seeded=self.state.seed is not None, looks_up=True)
 
     def _draft_id_for(self, model_id: str) -> str | None:
         """The draft's name, or None if there is no draft or this model cannot take one."""
@@ -155,7 +166,7 @@ class Placement:
         if target is None or (draft_id and draft is None):
             return unplanned
 
-        budgets = self.budgets
+        budgets = self._beside_prefixes(self.budgets)
         settings = {"dtype": self.loader.dtype, "use_cuda_graph": self.flags.use_cuda_graph}
         if self.state.max_model_len is not None:
             settings["max_length"] = self.state.max_model_len
@@ -173,7 +184,18 @@ class Placement:
         except ValueError as error:
             message = str(error).replace("max_length=", "--max-model-len ")
             raise OptionError(f"--max-memory: {message}") from error
+        if "cpu" in budgets and self.flags.prefix_cache is None:
+            self.state.prefix_cache_size = max(min(self.flags.prefix_cache_size(), plan.free()["cpu"]), 0)
         return _Maps(plan.device_map, self.draft_map or plan.assistant_device_map, budgets=None)
+
+    def _beside_prefixes(self, budgets: dict[Place, int]) -> dict[Place, int]:
+        """A size that the flag gives comes first. The default takes only the RAM that the plan leaves."""
+        if "cpu" not in budgets or self.flags.prefix_cache is None or self.state._continuous_batching:
+            return budgets
+        left = budgets["cpu"] - self.flags.prefix_cache_size()
+        if left <= 0:
+            raise OptionError(f"--prefix-cache {self.flags.prefix_cache} takes all the RAM that --max-memory gives.")
+        return budgets | {"cpu": left}
 
     def _paired(
         self, model: "PreTrainedModel", processor: Any, draft: "PreTrainedModel", draft_id: str

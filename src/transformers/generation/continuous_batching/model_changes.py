@@ -72,13 +72,13 @@ class ModelWatch:
         self._model = model
         self._has_graphs = has_graphs
         self._pass = self._traced_pass()
-        self._signs = _signs_of(model)
+        self._signs = signs_of(model)
 
     def before_new_requests(self, processor: "ContinuousBatchProcessor") -> None:
         """An idle manager also notices what was done without a pause, as far as there are signs of it."""
         if processor.scheduler.has_pending_requests():
             return
-        if not _on_all_ranks(_signs_of(self._model) == self._signs, processor):
+        if not _on_all_ranks(signs_of(self._model) == self._signs, processor):
             self.assume_changed(processor)
 
     def assume_changed(self, processor: "ContinuousBatchProcessor") -> None:
@@ -88,7 +88,7 @@ class ModelWatch:
         if not _on_all_ranks(traced_pass == self._pass, processor):
             processor.inputs_and_outputs.clear_graphs()
         self._pass = traced_pass
-        self._signs = _signs_of(self._model)
+        self._signs = signs_of(self._model)
 
     def _traced_pass(self) -> Any:
         if not self._has_graphs:
@@ -98,7 +98,7 @@ class ModelWatch:
         return tracer.trace(), fingerprint(self._model).addresses
 
 
-def _signs_of(model: "PreTrainedModel") -> tuple[Any, ...]:
+def signs_of(model: "PreTrainedModel") -> tuple[Any, ...]:
     """What can be seen of a model's state without reading all of its weights."""
     hooks = [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
     return fingerprint(model).attributes, hooks, _sampled_weights(model)

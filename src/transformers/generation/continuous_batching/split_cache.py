@@ -120,7 +120,7 @@ class SplitPagedCache(PagedAttentionCache):
             if share.device == self.device and share.device.type != "cpu":
                 room, inputs = available_bytes, (probe_static_bytes, bytes_per_cache_token)
             else:
-                room = int((_free_bytes(share.device) + len(share.cache_tensor)) * self._max_memory_percent)
+                room = int((free_bytes(share.device) + len(share.cache_tensor)) * self._max_memory_percent)
                 # The cost of a sector is a divisor, also on a device without pages.
                 inputs = (None, bytes_per_cache_token if share.device == self.device else sys.float_info.epsilon)
             try:
@@ -130,7 +130,7 @@ class SplitPagedCache(PagedAttentionCache):
         return min(counts)
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return available_ram()
     module = torch.get_device_module(device)

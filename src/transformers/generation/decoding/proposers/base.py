@@ -19,7 +19,11 @@ class Proposer(ABC):
         self.seconds_waited_for = 0.0
 
     def begin(self, requests: list[Request]) -> None:  # noqa: B027
-        """Before the first round. A proposal has a row for each of these, in this order."""
+        """
+        Before the first round. A proposal has a row for each of these, in this order.
+
+        Under continuous batching it is called before each round in the place of `accept`, as requests come and go.
+        """
 
     def lookup_chances(self) -> list[float]:
         """For each token that it could propose at no cost, the chance that it is accepted."""

@@ -47,10 +47,10 @@ class Lookup(Proposer):
 
     def begin(self, requests: list[Request]) -> None:
         start = perf_counter()
-        for request in requests:
-            self._indexes[request] = TextIndex(_without_padding(request))
-            self._indexed[request] = 0
-            self._look_up(request)
+        self._indexes = {each: self._indexes.get(each) or TextIndex(_without_padding(each)) for each in requests}
+        self._indexed = {each: self._indexed.get(each, 0) for each in requests}
+        self._found = {}
+        self._read_new_tokens()
         self.clock.add(0, perf_counter() - start)
         if self._model is not None:
             self._model.begin(requests)
@@ -83,12 +83,7 @@ class Lookup(Proposer):
         return Proposal(tokens, counts=[len(row) for row in rows])
 
     def accept(self, verdict: Verdict, outputs: ModelOutput) -> None:
-        for request, index in self._indexes.items():
-            for token in request.new_tokens[self._indexed[request] :] if request.is_live else ():
-                self._record.note(index.match_length, went_on=index.continuation(1) == [token])
-                index.append(token)
-            self._indexed[request] = len(request.new_tokens)
-            self._look_up(request)
+        self._read_new_tokens()
         if self._model is not None:
             self._model.accept(verdict, outputs)
 
@@ -99,6 +94,14 @@ class Lookup(Proposer):
     def end(self, text: Tensor) -> None:
         if self._model is not None:
             self._model.end(text)
+
+    def _read_new_tokens(self) -> None:
+        for request, index in self._indexes.items():
+            for token in request.new_tokens[self._indexed[request] :] if request.is_live else ():
+                self._record.note(index.match_length, went_on=index.continuation(1) == [token])
+                index.append(token)
+            self._indexed[request] = len(request.new_tokens)
+            self._look_up(request)
 
     def _look_up(self, request: Request) -> None:
         index = self._indexes[request]

@@ -25,6 +25,12 @@ def common_prefix_length(first: list[int], second: list[int]) -> int:
     return min(len(first), len(second))
 
 
+def up_to_first_rejection(drafted: list[int], chosen: list[int]) -> Choice:
+    """`chosen` are the target's own tokens for the same positions."""
+    accepted = common_prefix_length(drafted, chosen)
+    return Choice(drafted, chosen[: accepted + 1])
+
+
 def compare(
     scores: Tensor, proposal: Proposal, do_sample: bool, target_weight: float | None, noise: torch.Generator | None
 ) -> list[Choice]:
@@ -48,13 +54,7 @@ def compare(
 
     # Both come to the host in one read.
     both = torch.cat([sent(proposal.tokens, chosen.device), chosen], dim=1) if width else chosen
-    choices = []
-    for row in both.tolist():
-        drafted = row[:width]
-        own = row[width:]
-        accepted = common_prefix_length(drafted, own)
-        choices.append(Choice(drafted, own[: accepted + 1]))
-    return choices
+    return [up_to_first_rejection(row[:width], row[width:]) for row in both.tolist()]
 
 
 def sample(

@@ -14,6 +14,8 @@ ROUNDS_BEFORE_A_PLAIN_PASS = 12
 # Until more is known: the longest draft, and a step of the draft over a pass of the target
 FIRST_LENGTH = 4
 FIRST_STEP_SHARE = 0.2
+# What a draft must read before it can start is taken to serve so many rounds.
+ROUNDS_PER_READING = 16
 
 
 class Costs(ABC):
@@ -50,6 +52,40 @@ class ModelledCosts(Costs):
 
     def of_draft(self, drafted: int) -> float:
         return drafted * self._step_seconds
+
+
+class BatchCosts(Costs):
+    """Those of a batch whose size changes. The more tokens a pass has, the more a drafted one adds to its time."""
+
+    def __init__(
+        self,
+        plain_pass: Callable[[int], float],
+        pass_with_drafts: Callable[[int], float],
+        draft_pass: Callable[[int], float],
+        unread_tokens: Callable[[], int],
+    ) -> None:
+        """The first three give the seconds for a number of tokens. `unread_tokens` are those that the draft lacks."""
+        self._plain_pass = plain_pass
+        self._pass_with_drafts = pass_with_drafts
+        self._draft_pass = draft_pass
+        self._unread_tokens = unread_tokens
+        self.set_batch(rows=1, tokens=1)
+
+    def set_batch(self, rows: int, tokens: int) -> None:
+        """Of the `tokens` in the pass, `rows` are those of requests that can take a draft."""
+        self._rows = rows
+        self._tokens = tokens
+        self._step_seconds = self._draft_pass(rows)
+        reading = self._draft_pass(rows + self._unread_tokens()) - self._step_seconds
+        self._reading_seconds = reading / ROUNDS_PER_READING
+
+    def of_pass(self, drafted: int) -> float:
+        if not drafted:
+            return self._plain_pass(self._tokens)
+        return self._pass_with_drafts(self._tokens + self._rows * drafted)
+
+    def of_draft(self, drafted: int) -> float:
+        return drafted * self._step_seconds + self._reading_seconds
 
 
 class MeasuredCosts(Costs):

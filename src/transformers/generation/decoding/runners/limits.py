@@ -29,7 +29,7 @@ class Limits:
 
         # Dynamic RoPE has a scale for each length from here on, and forgets an earlier text's scale only before it.
         self._last_unscaled = sys.maxsize
-        if any("dynamic" in str(rope.get("rope_type")) for rope in _ropes(config)):
+        if _has_dynamic_rope(config):
             self._last_unscaled = config.max_position_embeddings - 1 - max(offsets)
 
     def room(self, length: int) -> int:
@@ -39,6 +39,19 @@ class Limits:
 
     def rescale_between(self, start: int, end: int) -> bool:
         return self._last_unscaled < end or any(start <= switch < end for switch in self._switches)
+
+
+def first_rescaling(config: "PreTrainedConfig") -> int | None:
+    """The length from which the keys of earlier tokens depend on how long the text is, if there is one."""
+    config = config.get_text_config(decoder=True)
+    lengths = _rope_switches(config)
+    if _has_dynamic_rope(config):
+        lengths.append(config.max_position_embeddings - 1)
+    return min(lengths, default=None)
+
+
+def _has_dynamic_rope(config: "PreTrainedConfig") -> bool:
+    return any("dynamic" in str(rope.get("rope_type")) for rope in _ropes(config))
 
 
 def _offsets(inputs: Inputs) -> set[int]:

@@ -1,0 +1,1 @@
+"""In a model's process: runs jobs, one at a time or under continuous batching."""
