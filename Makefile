@@ -43,7 +43,7 @@ bench: install stock ## Benchmark drafts against stock and a bare loop, then the
 	PYTHONPATH=utils $(BIN)/python benchmarks/drafts.py $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/defaults.py)
 	$(if $(OPTIONS),,$(BIN)/python benchmarks/safety_net.py)
-	$(if $(OPTIONS),,$(BIN)/python benchmarks/serving.py)
+	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python benchmarks/serving.py)
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/offloading.py)
 	$(if $(OPTIONS),,PYTHONPATH=utils $(BIN)/python -m simulated_gpus 1 benchmarks/disk_memory.py)
 

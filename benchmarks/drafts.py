@@ -2,12 +2,10 @@
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
-from chart import chart
 from gpu_parts import GpuParts
 from harness import Row
 
@@ -29,12 +27,11 @@ def spread(values: list[float]) -> str:
     return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-class Benchmark(GpuParts):
-    def against_plain(self, case: str, runs: dict[str, list[dict]]) -> list[str]:
-        speeds = {package: ratio(runs["plain"], runs[package]) for package in ("stock", "ours")}
-        self.speeds[case] = {package: median(values) for package, values in speeds.items()}
-        return [spread(values) for values in speeds.values()]
+def against_plain(runs: dict[str, list[dict]]) -> list[str]:
+    return [spread(ratio(runs["plain"], runs[package])) for package in ("stock", "ours")]
 
+
+class Benchmark(GpuParts):
     def overhead(self) -> Iterator[Row]:
         variants = {"stock": fixed(5), "ours": fixed(5), "bare": 5}
         self.interleaved("tiny", variants, 1, agreement=0.75, tokens=16)
@@ -58,14 +55,13 @@ class Benchmark(GpuParts):
 
     def overlap(self) -> Iterator[Row]:
         variants: dict[str, Any] = {f"stock {count}": fixed(count) for count in (2, 3)}
-        variants |= {"ours": fixed(3) | {"assistant_overlap": True}, "plain": None}
+        variants |= {"ours": fixed(3) | {"assistant_overlap": True}}
         runs = self.interleaved(
             "tiny", variants, self.options.repeats, agreement=0.75, tokens=128, milliseconds=(60, 18)
         )
         runs["stock"] = min(
             (runs[name] for name in variants if "stock" in name), key=lambda r: median(ratio(r, runs["ours"]))
         )
-        self.against_plain("Overlap (modelled)", runs)
         yield (
             "Speed with overlap, against stock's best length",
             "1",
@@ -77,7 +73,7 @@ class Benchmark(GpuParts):
     def useless(self) -> Iterator[Row]:
         variants = {"plain": None, "stock": {}, "ours": MEASURED}
         runs = self.interleaved("tiny", variants, self.options.repeats, agreement=0, tokens=64, milliseconds=(50, 15))
-        stock, ours = self.against_plain("A useless draft (modelled)", runs)
+        stock, ours = against_plain(runs)
         yield "Speed with a useless draft, against plain", stock, ours, "", "modelled"
 
     def batch(self) -> Iterator[Row]:
@@ -97,9 +93,9 @@ class Benchmark(GpuParts):
     def checkpoints(self) -> Iterator[Row]:
         weights = "random weights" if self.options.random_weights else "checkpoints"
         for text in ("code", "prose", "summary"):
-            variants = {"plain": None, "stock": {}, "ours": {}}
+            variants: dict[str, Any] = {"plain": None, "stock": {}, "ours": {}}
             runs = self.interleaved("large", variants, self.options.repeats, text=text, tokens=self.options.tokens)
-            stock, ours = self.against_plain(f"Real sizes, {text} (measured)", runs)
+            stock, ours = against_plain(runs)
             yield f"Speed on {weights} against plain, {text}", stock, ours, "", "measured"
 
 
@@ -120,7 +116,6 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens for the checkpoints")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="where to write an SVG of the speeds against plain decoding")
     options = parser.parse_args()
     if min(options.repeats, options.tokens) < 1:
         parser.error("--repeats and --tokens must be 1 or more")
@@ -131,8 +126,6 @@ def main() -> None:
         for part in options.parts:
             for row in getattr(benchmark, part)():
                 print(f"| {' | '.join(row)} |", flush=True)
-    if options.chart and benchmark.speeds:
-        options.chart.write_text(chart(benchmark.speeds))
 
 
 if __name__ == "__main__":

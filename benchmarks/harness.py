@@ -18,7 +18,7 @@ Row = tuple[str, str, str, str, str]
 class Harness(ExitStack):
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__()
-        self.options, self.speeds = options, dict[str, dict[str, float]]()
+        self.options = options
         launcher = ["-m", "simulated_gpus", "1"] * options.small
         self.workers = {package: self.start(package, options.devices, *launcher) for package in ("stock", "ours")}
 

@@ -42,7 +42,7 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
         values = weight.detach()
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # it pairs neighbours for RoPE, and not halves
             values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.numpy())
+        writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
@@ -33,7 +33,7 @@ class Ending(NamedTuple):
 
 
 # In a stream, a token follows its text, and comes only if log probabilities were asked for.
-Piece = str | ReasoningText | ToolCall | Token | Ending
+Piece: TypeAlias = str | ReasoningText | ToolCall | Token | Ending
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class StreamReader:
         self._queue.put_nowait((self._index, piece))
 
 
-Pieces = list[tuple[int, Piece | Exception]]
+Pieces: TypeAlias = list[tuple[int, Piece | Exception]]
 
 
 async def answer_all(choices: list[Choice]) -> list[Answer]:

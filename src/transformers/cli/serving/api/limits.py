@@ -1,11 +1,11 @@
 """Refuses a request that is too large, or one too many, before it can slow the others."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -15,10 +15,6 @@ MAX_CHOICES = 128
 MAX_CHARACTERS_PER_TOKEN = 32
 MAX_CONTEXT = 2**18
 MEDIA_FIELDS = ("image_url", "video_url", "audio_url", "input_audio")
-
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 
 
 def guard(app: FastAPI, max_queue: int) -> None:
@@ -58,12 +54,12 @@ def _text_length(content: Any) -> int:
 class _RequestLimits:
     """An ASGI middleware for the routes that generate text."""
 
-    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], max_queue: int) -> None:
+    def __init__(self, app: ASGIApp, max_queue: int) -> None:
         self._app = app
         self._max_queue = max_queue
         self._open_requests = 0
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] not in ROUTES:
             return await self._app(scope, receive, send)
         if self._open_requests >= self._max_queue:

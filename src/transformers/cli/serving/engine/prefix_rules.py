@@ -99,5 +99,5 @@ def digest_of(media: dict[str, Tensor]) -> bytes:
     digest = hashlib.sha256()
     for name, value in sorted(media.items()):
         digest.update(f"{name} {value.shape} {value.dtype}".encode())
-        digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy())
+        digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.digest()

@@ -25,7 +25,7 @@ def log_setup(model: "PreTrainedModel", prefixes: str, manager: "ContinuousBatch
     """`prefixes` says whether those are reused."""
     logger.info(f"Weights: {_weights(model)}")
     if caches := caches_in(model):
-        logger.info(f"Cache of experts: {format_size(sum(cache.size for cache in caches.values()))}")
+        logger.info(f"Cache of experts: on, for {len(caches)} modules")
     if not model.can_generate():
         return
     logger.info(f"Continuous batching: {'off' if manager is None else 'on'}")
