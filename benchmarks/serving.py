@@ -19,7 +19,7 @@ import openai
 import psutil
 from prompts import NOTICE, PROMPTS
 
-from patchset.upstream import stock_folder
+from patchset import upstream
 
 
 PARTS = ["clients", "chat", "traffic"]
@@ -65,7 +65,7 @@ def serving(options: argparse.Namespace, flags: list[str], is_stock: bool = Fals
     command += ["--dtype", options.dtype, "--device", "cpu", "--host", host, "--port", str(port)]
     if not is_stock:
         command += ["--assistant-model", options.assistant_model]
-    environment = os.environ | ({"PYTHONPATH": str(stock_folder())} if is_stock else {})
+    environment = os.environ | ({"PYTHONPATH": str(upstream.folder(upstream.fetched()).parent)} if is_stock else {})
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
