@@ -202,3 +202,13 @@ def test_modelled_speeds_follow_the_placement():
     dense, experts = (speed_of(placed(model, {"": 0, "model.layers": "cpu"})) for model in (dense, experts))
     assert dense.seconds(1) > 5 * on_gpu.seconds(1)
     assert dense.seconds(5) / dense.seconds(1) < 1.05 and experts.seconds(5) / experts.seconds(1) > 3
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("architecture", ["sliding", "hybrid"])
+def test_a_batch_starts_with_lookup_beside_a_draft_that_forgets(architecture):
+    model = tiny_model("llama")
+    inputs = {"input_ids": torch.tensor([[5, 6] * 5, [7, 8] * 5])}
+    drafting = {"assistant_model": tiny_model(architecture), "prompt_lookup_num_tokens": 4, **FIXED}
+    output = generate(model, inputs, **OPTIONS, **drafting)
+    assert output.sequences.tolist() == generate(model, inputs, **OPTIONS).sequences.tolist()

@@ -109,11 +109,7 @@ class Draft:
         """Takes `tokens` as if it had drafted them. It reads those that are kept when it next drafts."""
         # Rows can get different lengths only after the prefill.
         if len(tokens) > 1 and not self._runner.is_prefilled and self._room():
-            length = self._runner.length
-            last = self._runner.ids[:, -1:]
             self._next_logits()
-            self._runner.rewind(length - last.shape[1])
-            self._runner.append(last)
         self._step_while_other_ranks_do()
         self._runner.append(self._own(tokens))
 
