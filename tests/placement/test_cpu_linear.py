@@ -52,3 +52,13 @@ def test_a_draft_reads_half_weights_that_follow_an_edit():
         for each in (model, draft):
             each.lm_head.weight.data.neg_()
     assert not any("forward" in vars(module) for module in draft.modules())
+
+
+@pytest.mark.native
+def test_a_wide_draft_with_a_parametrized_weight():
+    model = tiny_model("llama", hidden_size=512, num_hidden_layers=1, initializer_range=0.05)
+    draft = copy.deepcopy(model)
+    torch.nn.utils.parametrizations.weight_norm(draft.lm_head)
+    inputs = tiny_inputs(model)
+    options = {"max_new_tokens": 6, **ALL_OUTPUTS}
+    assert_same_output(generate(model, inputs, assistant_model=draft, **options), generate(model, inputs, **options))

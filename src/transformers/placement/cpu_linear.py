@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 
@@ -50,6 +51,8 @@ def obstacle_to_half_weights(model: Any) -> str | None:
         return "torch has no kernel for float16 weights on this CPU"
     if any("forward" in vars(module) for module in model.modules()):
         return "it has hooks of a device map, or a patched `forward`"
+    if any(map(is_parametrized, model.modules())):
+        return "it has a parametrized module, which torch does not copy"
     return None if any(map(_has_float32_weight, model.modules())) else "it has no linear layer in float32"
 
 
