@@ -93,6 +93,18 @@ class BatchTest(ExactnessTestCase):
             outputs.append(generate(model, {"input_ids": ids, "attention_mask": (ids != 0).long()}, **options))
         assert_same_output(*outputs)
 
+    @parameterized.expand(["t5", "bart"])
+    def test_a_decoder_continues_its_cache_from_new_ids_alone(self, architecture):
+        model = shallow_model(architecture).double()
+        inputs = tiny_inputs(model, 4)
+        options = {"max_new_tokens": 16, "eos_token_id": None, "return_dict_in_generate": True}
+        outputs = []
+        for drafting in ({}, {"assistant_model": blurred(model, 0.04), "prompt_lookup_num_tokens": 4, **FIXED}):
+            first = generate(model, inputs, **options)
+            second = inputs | {"decoder_input_ids": first.sequences[:, :4], "cache": first.cache}
+            outputs.append(generate(model, second, **options, **drafting))
+        assert_same_output(*outputs)
+
     @parameterized.expand([("repetition_penalty", 1.1), ("no_repeat_ngram_size", 4)])
     def test_processor_calls_do_not_grow_as_the_rows_spread(self, name, value):
         model = tiny_model("llama", num_hidden_layers=1)

@@ -40,6 +40,9 @@ class Inputs:
         mask = kwargs.get(self.mask_name)
         columns = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
         self.offset = max(columns - length, 0)
+        # With no mask to tell its length by, upstream takes all of a decoder's ids to follow what its cache holds.
+        if model.config.is_encoder_decoder and not columns and kwargs.get("cache") is not None:
+            self.offset = int(kwargs["cache"].get_seq_length())
 
         # Some models grow inputs of their own, one token at a time and from their outputs.
         self.grow_by_token = not is_original(model._update_model_kwargs_for_generation)
