@@ -6,12 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, GenerationConfig, LlamaConfig, LlamaForCausalLM
 from transformers.generation.decoding import entry
 from transformers.generation.decoding.capabilities.speed import speed_of
 from transformers.generation.decoding.engines import generate as engine
 from transformers.generation.decoding.plan import Feature
 from transformers.generation.decoding.proposers import draft as draft_module
+from transformers.generation.decoding.proposers.draft_runners import empty_cache
+from transformers.generation.decoding.runners.runner import Runner
 from transformers.generation.decoding.types import DraftKind
 from transformers.testing_utils import require_torch_gpu
 
@@ -212,3 +214,18 @@ def test_a_batch_starts_with_lookup_beside_a_draft_that_forgets(architecture):
     drafting = {"assistant_model": tiny_model(architecture), "prompt_lookup_num_tokens": 4, **FIXED}
     output = generate(model, inputs, **OPTIONS, **drafting)
     assert output.sequences.tolist() == generate(model, inputs, **OPTIONS).sequences.tolist()
+
+
+@pytest.mark.cpu_only
+def test_a_draft_that_counts_columns_catches_up_on_rows_that_have_spread():
+    """While lookup serves, one row falls behind by more tokens than the draft has read."""
+    model = tiny_model("bart").double()
+    inputs = tiny_inputs(model, 2)
+    ids = torch.arange(3, 23).view(2, 10)
+    kwargs = {"encoder_outputs": model.get_encoder()(**inputs), "attention_mask": inputs["attention_mask"]}
+    runner = Runner(model, ids[:, :1], kwargs | {"cache": empty_cache(model, True)}, GenerationConfig())
+    runner.step(1)
+    runner.append(ids[:, 1:])
+    runner.keep([10, 3], [12, 15])
+    logits = model(**kwargs, decoder_input_ids=ids).logits
+    torch.testing.assert_close(runner.step(1).logits[:, -1], logits[[0, 1], [9, 2]])

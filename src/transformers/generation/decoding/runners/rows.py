@@ -95,13 +95,19 @@ class RowShift:
     def _embed_shifted_positions(self, *args: Any, **kwargs: Any) -> Tensor:
         """The embedding counts alike for all rows, so it is called once for each number of pads."""
         output = self._embed(*args, **kwargs)
+        cached = self._inputs.kwargs["cache"].get_seq_length()
         for count in set(self.pads) - {0}:
+            # A draft that has paused is also fed a part of the padding, which has no position.
+            fed_pads = max(count - cached, 0)
             call = self._embed_signature.bind(*args, **kwargs)
             for name in ("cache_length", "position_ids"):
                 if call.arguments.get(name) is not None:
-                    call.arguments[name] = call.arguments[name] - count
+                    call.arguments[name] = call.arguments[name] - (count - fed_pads)
             has_count = as_column([each == count for each in self.pads], output.device)
-            output = self._embed(*call.args, **call.kwargs).where(has_count[..., None], output)
+            shifted = self._embed(*call.args, **call.kwargs)
+            if fed_pads:
+                shifted = shifted.roll(fed_pads, dims=-2)
+            output = shifted.where(has_count[..., None], output)
         return output
 
 
