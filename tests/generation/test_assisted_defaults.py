@@ -229,3 +229,12 @@ def test_a_draft_that_counts_columns_catches_up_on_rows_that_have_spread():
     runner.keep([10, 3], [12, 15])
     logits = model(**kwargs, decoder_input_ids=ids).logits
     torch.testing.assert_close(runner.step(1).logits[:, -1], logits[[0, 1], [9, 2]])
+
+
+@require_torch_gpu
+def test_a_seed_repeats_after_a_sliding_draft_was_recorded():
+    model = placed(tiny_model("sliding").double(), "cuda:0")
+    inputs = {name: value.to("cuda:0") for name, value in tiny_inputs(model, 2).items()}
+    options = {"max_new_tokens": 12, "do_sample": True, "temperature": 2.0, "use_cuda_graph": True}
+    options |= {"assistant_model": blurred(model, 0.3), **FIXED}
+    assert generate(model, inputs, **options).tolist() == generate(model, inputs, **options).tolist()

@@ -113,6 +113,13 @@ def _common_length(layers: list[Layer]) -> int:
     return lengths.pop()
 
 
+def _keys_before_window(layer: Layer) -> int:
+    """How many keys a sliding layer has kept since its last crop, in case it is taken back."""
+    if not isinstance(layer, DynamicSlidingWindowLayer) or not has_keys(layer):
+        return 0
+    return max(keys_of(layer).shape[2] - layer.sliding_window + 1, 0)
+
+
 class _ProxyLayer(DynamicLayer):
     """
     Shows a static layer as a dynamic one: it counts tokens in Python, and its keys and values end at that count.
@@ -125,7 +132,7 @@ class _ProxyLayer(DynamicLayer):
         self.is_sliding = is_sliding(layer)
         self.is_initialized = has_keys(layer)
         self.length = length if holds_tokens(layer) else 0
-        self._length_after_crop = self.length
+        self._length_after_crop = self.length - _keys_before_window(layer)
         self._static_layer: Layer | None = None
 
     def __getattr__(self, name: str) -> Any:
