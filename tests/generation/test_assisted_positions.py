@@ -51,3 +51,14 @@ class PaddingTest(ExactnessTestCase):
         inputs = {"input_ids": torch.tensor([[70, 5, 71]])}
         options = {"do_sample": do_sample, "top_k": 1, "suppress_tokens": list(range(64))}
         self.assert_exact(model, inputs, {"assistant_model": draft, **FIXED}, **options)
+
+
+@require_torch
+@pytest.mark.cpu_only
+class LastPositionTest(ExactnessTestCase):
+    def test_a_batch_uses_the_last_position(self):
+        """Its last token is never fed, unless a row has got there before the others."""
+        model = tiny_model("gpt2", n_positions=24)
+        drafting = {"assistant_model": blurred(model, 0.06), **FIXED}
+        options = {"max_new_tokens": 17, "eos_token_id": None, "output_scores": False, "output_logits": False}
+        self.assert_exact(model, tiny_inputs(model, 4), drafting, **options)

@@ -210,8 +210,11 @@ def _against_ragged_rows(
 
     ids = call.input_ids
     inputs = Inputs(call.model, call.model_kwargs, ids.shape[1], config)
-    if Limits(call.model.config, inputs).rescale_between(ids.shape[1], call.max_length):
+    limits = Limits(call.model.config, inputs)
+    if limits.rescale_between(ids.shape[1], call.max_length):
         return No("RoPE rescales for all rows at once", "End the call before that length")
+    if not limits.has_positions_for(call.max_length):
+        return No("a row that is ahead could be fed past the model's positions", "End the call within them")
     is_replayed = decisions.get(Feature.TARGET_REPLAY, True) is None
     if reason := obstacle_to_shifting(call.model, inputs, ids, is_replayed):
         return No(f"the target {reason}", "Use smaller batches")

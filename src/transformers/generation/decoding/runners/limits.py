@@ -22,6 +22,8 @@ class Limits:
         layers = layers_of(inputs.kwargs["cache"])
         cache_sizes = [layer.max_cache_len for layer in layers if hasattr(layer, "max_cache_len")]
         self._ends = {end - offset for end in position_limits(config) + cache_sizes for offset in offsets}
+        # RoPE has positions past its limit, and a table has none.
+        self._table_ends = set() if getattr(config, "rope_parameters", None) else self._ends
 
         # A model may fill a new cache at the first length past its switch.
         switches = [length for switch in _rope_switches(config) for length in (switch, switch + 1)]
@@ -36,6 +38,9 @@ class Limits:
         """How many more tokens a pass may take that ends at `length` without them."""
         ahead = [limit for limit in self._ends | self._switches if limit >= length]
         return min([max(self._last_unscaled, length), *ahead]) - length
+
+    def has_positions_for(self, length: int) -> bool:
+        return all(length <= end for end in self._table_ends)
 
     def rescale_between(self, start: int, end: int) -> bool:
         return self._last_unscaled < end or any(start <= switch < end for switch in self._switches)
