@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
+from ..characters import last_tokens, without_broken_end
 from ..jobs import Answer, Job, Token
 from ..stops import StopFilter, before_stop
 from ..utils import Detokenizer, ReasoningText, ToolCall, build_response_parser, parse_assistant_message
@@ -54,7 +55,7 @@ class Choice:
 
     @cached_property
     def context(self) -> list[int]:
-        return [] if self.is_chat else self.job.prompt[-CONTEXT_TOKENS:]
+        return [] if self.is_chat else last_tokens(self.tokenizer, self.job.prompt, CONTEXT_TOKENS)
 
     @property
     def has_markup(self) -> bool:
@@ -64,7 +65,8 @@ class Choice:
         return await self.engine._send_request("answer", (self.job,), streamer=reader)
 
     def message(self, answer: Answer) -> Message:
-        text = self._text(answer.ids)
+        ids = without_broken_end(self.tokenizer, answer.ids) if answer.is_cut else answer.ids
+        text = self._text(ids)
         if self.constraint is not None:
             call = self.constraint.call_in(text)
             if call is not None or self.constraint.must_call:
@@ -75,7 +77,7 @@ class Choice:
         engine = self.engine
         try:
             content, reasoning, calls = parse_assistant_message(
-                engine.processor, engine.model_config, answer.ids, self.job.prompt, text, self.tools
+                engine.processor, engine.model_config, ids, self.job.prompt, text, self.tools
             )
         except (KeyError, TypeError, ValueError):  # a call that was cut short or badly written is only text
             content, reasoning, calls = text, None, None
@@ -95,9 +97,11 @@ class Choice:
         if ids and ids[-1] in self.job.eos_tokens:
             ids.pop()
         text = self._text(ids)
-        shown = len(before_stop(text, self.job.stops))
-        while ids and shown < len(text) and len(self._text(ids[:-1])) >= shown:
-            ids.pop()
+        shown = before_stop(text, self.job.stops)
+        if shown == text:
+            return answer.tokens[: len(ids)]
+        while ids and self._text(fewer := without_broken_end(self.tokenizer, ids[:-1])).startswith(shown):
+            ids = fewer
         return answer.tokens[: len(ids)]
 
     def _text(self, ids: list[int]) -> str:

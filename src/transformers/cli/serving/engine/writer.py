@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..characters import MAX_TOKENS_PER_CHARACTER, last_tokens
 from ..jobs import Answer, DraftCounts, Job, Token
 
 
@@ -37,5 +38,6 @@ class AnswerWriter:
         """It may also be a special token, whose text an answer never shows."""
         if not self._job.stops:
             return False
-        latest = self._tokenizer.decode([token.id for token in self.tokens[-self._stop_window :]])
+        ids = [token.id for token in self.tokens[-self._stop_window - MAX_TOKENS_PER_CHARACTER :]]
+        latest = self._tokenizer.decode(last_tokens(self._tokenizer, ids, self._stop_window))
         return any(stop in latest for stop in self._job.stops)
