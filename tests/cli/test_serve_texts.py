@@ -78,3 +78,11 @@ def complete(served, stream, prompt, answer, **fields):
 def test_characters_of_several_tokens(served, stream, prompt, answer, fields, expected):
     text, offsets, generated = complete(served, stream, prompt, answer, **fields)
     assert (text, len(offsets), generated) == expected
+
+
+@streamed_and_not
+@pytest.mark.parametrize("echo", [False, True])
+def test_offsets_count_the_characters_of_the_text(served, stream, echo):
+    _, offsets, _ = complete(served, stream, "a語b", "c語d", echo=echo)
+    assert (offsets[-5], offsets[-4], offsets[-1]) == (3, 4, 5)
+    assert not echo or offsets[:4] == [0, 0, 0, 1]

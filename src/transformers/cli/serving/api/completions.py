@@ -125,7 +125,11 @@ class _CompletionWriter:
         self._header = {"id": request_id, "object": "text_completion", "created": int(time.time()), "model": model_id}
         self._texts = None if choices[0].job.top_logprobs is None else TokenTexts(choices[0].tokenizer)
         # By the choice's index: where its next token begins, counted from the start of the prompt
-        self._offsets = [0 if echoes else len(prompt) for prompt in prompts]
+        self._offsets = [len(prompt) for prompt in prompts]
+        for index, choice in enumerate(choices):
+            # Counted back from its end, since the tokenizer may have put a token or a space before the prompt
+            if self._texts is not None and echoes:
+                self._offsets[index] -= sum(map(self._texts.characters, choice.job.prompt))
         self._answers: dict[int, Answer] = {}
 
     def completion(self, answers: list[Answer]) -> dict[str, Any]:
@@ -164,9 +168,9 @@ class _CompletionWriter:
         assert self._texts is not None
         texts = [self._texts.text(token.id) for token in tokens]
         offsets = []
-        for text in texts:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+        for token in tokens:
+            offsets.append(max(self._offsets[index], 0))
+            self._offsets[index] += self._texts.characters(token.id)
         return {
             "tokens": texts,
             "token_logprobs": [finite(token.logprob) for token in tokens],

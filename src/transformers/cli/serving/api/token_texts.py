@@ -7,6 +7,7 @@ from ....convert_slow_tokenizer import bytes_to_unicode
 
 
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+CONTINUATION_BYTES = range(0x80, 0xC0)
 # OpenAI's value for a token that cannot occur. JSON has no infinity.
 LEAST_LOGPROB = -9999.0
 
@@ -31,6 +32,10 @@ class TokenTexts:
             if BYTE_OF_CHARACTER.keys() >= set(name):
                 return [BYTE_OF_CHARACTER[character] for character in name]
         return list(text.encode())
+
+    def characters(self, token: int) -> int:
+        """How many begin in it."""
+        return sum(byte not in CONTINUATION_BYTES for byte in self.utf8(token))
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
