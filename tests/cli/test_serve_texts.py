@@ -86,3 +86,16 @@ def test_offsets_count_the_characters_of_the_text(served, stream, echo):
     _, offsets, _ = complete(served, stream, "a語b", "c語d", echo=echo)
     assert (offsets[-5], offsets[-4], offsets[-1]) == (3, 4, 5)
     assert not echo or offsets[:4] == [0, 0, 0, 1]
+
+
+def chat_with(served, stream, answer, **fields):
+    max_tokens = served.script(PROMPT, answer, has_bos=False)
+    (choice,), _ = chat(served, stream, tools=TOOLS, max_tokens=max_tokens, **fields)
+    return choice["text"], choice["calls"]
+
+
+@streamed_and_not
+def test_no_call_is_returned_where_none_is_allowed(served, stream):
+    answer = 'Yes.<call>{"name": "order", "arguments": {}}</call>'
+    assert chat_with(served, stream, answer) == ("Yes.", [("order", {})])
+    assert chat_with(served, stream, answer, tool_choice="none") == ("Yes.", [])

@@ -47,7 +47,8 @@ class Choice:
     is_chat: bool
     tools: list[dict[str, Any]] | None = None
     constraint: Constraint | None = None
-    allows_several_calls: bool = True
+    # None for any number
+    max_calls: int | None = None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -81,7 +82,7 @@ class Choice:
             )
         except (KeyError, TypeError, ValueError):  # a call that was cut short or badly written is only text
             content, reasoning, calls = text, None, None
-        calls = (calls or [])[: None if self.allows_several_calls else 1]
+        calls = (calls or [])[: self.max_calls]
         reasoning = reasoning and before_stop(reasoning, self.job.stops)
         return Message(before_stop(content, self.job.stops), reasoning, calls)
 
@@ -176,7 +177,7 @@ class StreamReader:
                     self._kind_of_text = type(item)
                 self._emit_text(self._filter.put(item))
                 has_text = has_text or bool(item)
-            elif isinstance(item, ToolCall) and (self._choice.allows_several_calls or not self._calls):
+            elif isinstance(item, ToolCall) and self._calls != self._choice.max_calls:
                 self._emit_text(self._filter.flush())
                 self._emit(item)
                 self._calls += 1

@@ -77,8 +77,7 @@ class TextHandler(BaseHandler):
             # A grammar ends its text by such a token, which a generation config may lack.
             eos = job.eos_tokens or getattr(engine.processor, "tokenizer", engine.processor).eos_token_id
             job = replace(job, grammar=constraint.grammar, settings=job.settings | {"eos_token_id": eos})
-        allows_several_calls = fields.flag(body, "parallel_tool_calls", default=True)
-        return Choice(engine, job, True, tools, constraint, allows_several_calls)
+        return Choice(engine, job, True, tools, constraint, _max_calls(body))
 
     def log(self, request_id: str, choice: Choice, body: Body) -> None:
         job = choice.job
@@ -169,6 +168,12 @@ def event_stream(
                 )
 
     return EventStream(events(), media_type="text/event-stream")
+
+
+def _max_calls(body: Body) -> int | None:
+    if body.get("tool_choice") == "none":
+        return 0
+    return None if fields.flag(body, "parallel_tool_calls", default=True) else 1
 
 
 def _generation_config_of(body: Body) -> dict[str, Any]:
