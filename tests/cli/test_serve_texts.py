@@ -99,3 +99,10 @@ def test_no_call_is_returned_where_none_is_allowed(served, stream):
     answer = 'Yes.<call>{"name": "order", "arguments": {}}</call>'
     assert chat_with(served, stream, answer) == ("Yes.", [("order", {})])
     assert chat_with(served, stream, answer, tool_choice="none") == ("Yes.", [])
+
+
+@streamed_and_not
+@pytest.mark.parametrize("call", ['{"name": oops}', '{"name": "order"}', "[true]"])
+def test_a_badly_written_call_is_text(served, stream, call):
+    answer = f"Yes.<call>{call}</call> So."
+    assert chat_with(served, stream, answer) == (answer, [])

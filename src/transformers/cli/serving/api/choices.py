@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # So many tokens of a prompt decide how the text that continues it is spaced.
 CONTEXT_TOKENS = 4
+# What upstream's parser raises for a call that it cannot read
+MARKUP_ERRORS = (KeyError, TypeError, ValueError)
 
 
 class Message(NamedTuple):
@@ -80,7 +82,7 @@ class Choice:
             content, reasoning, calls = parse_assistant_message(
                 engine.processor, engine.model_config, ids, self.job.prompt, text, self.tools
             )
-        except (KeyError, TypeError, ValueError):  # a call that was cut short or badly written is only text
+        except MARKUP_ERRORS:  # a call that was cut short or badly written is only text
             content, reasoning, calls = text, None, None
         calls = (calls or [])[: self.max_calls]
         reasoning = reasoning and before_stop(reasoning, self.job.stops)
@@ -131,8 +133,9 @@ class StreamReader:
             engine = choice.engine
             parser = build_response_parser(engine.processor, engine.model_config, choice.job.prompt, choice.tools)
         self._decoded: asyncio.Queue = asyncio.Queue()
-        self._detokenizer = Detokenizer(choice.tokenizer._tokenizer, self._decoded, parser)
-        self._detokenizer._decode_stream = DecodeStream(choice.context, skip_special_tokens=True)
+        self._detokenizer = self._new_detokenizer(parser, choice.context)
+        # How many tokens had come when the last piece was decoded
+        self._tokens_decoded = 0
 
     async def run(self) -> None:
         try:
@@ -146,9 +149,23 @@ class StreamReader:
         self._tokens.append(token)
         if self._may_be_a_call:
             return
-        self._detokenizer.put_token(token.id)
+        try:
+            self._detokenizer.put_token(token.id)
+        except MARKUP_ERRORS:
+            self._go_on_as_text()
         if self._pass_on_decoded() and not self._filter.held and not self._filter.has_stopped:
             self._pass_on_tokens(self._tokens)
+
+    def _new_detokenizer(self, parser: Any, context: list[int]) -> Detokenizer:
+        detokenizer = Detokenizer(self._choice.tokenizer._tokenizer, self._decoded, parser)
+        detokenizer._decode_stream = DecodeStream(context, skip_special_tokens=True)
+        return detokenizer
+
+    def _go_on_as_text(self) -> None:
+        """From the start of a badly written call, as the whole answer would show it."""
+        self._detokenizer = self._new_detokenizer(None, context=[])
+        for token in self._tokens[self._tokens_decoded :]:
+            self._detokenizer.put_token(token.id)
 
     def _end(self, answer: Answer) -> None:
         for token in answer.scored_prompt:
@@ -171,6 +188,7 @@ class StreamReader:
         has_text = False
         while not self._decoded.empty():
             item = self._decoded.get_nowait()
+            self._tokens_decoded = len(self._tokens)
             if isinstance(item, str):
                 if type(item) is not self._kind_of_text:
                     self._emit_text(self._filter.flush())
