@@ -2,6 +2,7 @@
 
 import string
 
+import pydantic
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -106,3 +107,21 @@ def test_no_call_is_returned_where_none_is_allowed(served, stream):
 def test_a_badly_written_call_is_text(served, stream, call):
     answer = f"Yes.<call>{call}</call> So."
     assert chat_with(served, stream, answer) == (answer, [])
+
+
+@streamed_and_not
+def test_an_enforced_call_comes_without_an_empty_message(served, stream):
+    """The client would parse that by the answer's schema, and fail."""
+
+    class Empty(pydantic.BaseModel):
+        pass
+
+    served.script(PROMPT, "")
+    tools = [{"type": "function", "name": "order"}]
+    fields = {"model": served.model_id, "input": PROMPT, "tools": tools, "tool_choice": "required"}
+    if stream:
+        with served.client.responses.stream(**fields, text_format=Empty) as events:
+            response = events.get_final_response()
+    else:
+        response = served.client.responses.parse(**fields, text_format=Empty)
+    assert [item.type for item in response.output] == ["function_call"]

@@ -70,7 +70,9 @@ class _ResponseWriter:
         """The response that a stream of the same answer ends with."""
         content, reasoning, calls = self._choice.message(answer)
         pieces: list[Piece] = [ReasoningText(reasoning)] if reasoning else []
-        for piece in (*pieces, content, *calls):
+        if content or not calls:
+            pieces.append(content)
+        for piece in (*pieces, *calls):
             self.events(0, piece)
         return self._response(answer).model_dump(exclude_none=True)
 
@@ -90,8 +92,11 @@ class _ResponseWriter:
 
         if builder.reasoning_open:
             events += builder.finish_reasoning()
-        # The message has the place before the calls, also when it is empty.
-        if not builder.message_open and (isinstance(piece, str) or builder.message_item is None):
+        # The message has the place before the calls, also when it is empty. But an enforced call stands alone,
+        # since a client would parse the empty text by the answer's schema.
+        if isinstance(piece, ToolCall) and self._choice.constraint is not None:
+            builder.output_index -= 1
+        elif not builder.message_open and (isinstance(piece, str) or not (builder.message_item or builder.tool_calls)):
             events += builder.start_message()
         if isinstance(piece, str):
             return "".join(events + builder.text_delta(piece))
