@@ -4,7 +4,6 @@ import string
 
 import pydantic
 import pytest
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from transformers import PreTrainedTokenizerFast
