@@ -359,6 +359,9 @@ def test_a_models_own_markup_is_parsed_with_a_draft(flags, stream):
         ("chat", {"messages": [{"role": "user", "content": "9" * 10**5}]}, "characters"),
         ("chat", {"generation_config": "[]"}, "generation_config"),
         ("chat", {"generation_config": '{"num_beams": 2}', "logprobs": True, "stream": True}, "num_beams"),
+        ("chat", {"generation_config": '{"eos_token_id": "a"}'}, "eos_token_id"),
+        ("chat", {"generation_config": '{"seed": "a"}'}, "seed"),
+        ("chat", {"generation_config": '{"max_new_tokens": "a", "temperature": "1"}'}, "max_new_tokens"),
         ("completions", {"suffix": "b"}, "suffix"),
         ("completions", {"best_of": 3}, "best_of"),
         ("completions", {"prompt": [9999]}, "prompt"),
@@ -402,3 +405,15 @@ def test_a_full_queue_refuses_at_once_and_the_others_finish(plain):
         may_go_on.set()
         assert [each.result() for each in held] == [[text_of(greedy())]] * 2
     hook.remove()
+
+
+def test_numbers_in_quotes_in_a_generation_config(plain):
+    settings = {"max_new_tokens": "4", "temperature": "0", "eos_token_id": []}
+    answer = texts(plain, max_tokens=None, extra_body={"generation_config": json.dumps(settings)})
+    assert answer == [text_of(greedy(tokens=4))]
+
+
+def test_a_prompt_with_half_of_a_surrogate_pair(plain):
+    body = json.dumps({"prompt": "a\ud83d"}).encode()
+    with pytest.raises(openai.BadRequestError, match="surrogate"):
+        plain.client.post("/completions", content=body, cast_to=object)

@@ -1,5 +1,6 @@
 """`/v1/completions`"""
 
+import re
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,8 @@ HONOURED = {
     "stop",
 }
 
+SURROGATE = re.compile("[\ud800-\udfff]")
+
 Prompt = str | list[int]
 
 
@@ -72,6 +75,8 @@ class CompletionsHandler(TextHandler):
     def _choice(self, engine: "EngineClient", prompt: Prompt, body: Body) -> Choice:
         require_short_text(prompt, self.generation_state.context_length(engine.model_config))
         if isinstance(prompt, str):
+            if SURROGATE.search(prompt):
+                raise ValueError("`prompt` has half of a surrogate pair.")
             tokenizer = getattr(engine.processor, "tokenizer", engine.processor)
             inputs = tokenizer(prompt, return_tensors=None if engine.use_cb else "pt")
         else:

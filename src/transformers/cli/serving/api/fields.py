@@ -72,6 +72,14 @@ def integer(body: Body, name: str, least: int, most: int) -> int | None:
     return body[name] if isinstance(body[name], int) else int(value)
 
 
+def token_ids(body: Body, name: str) -> list[int] | None:
+    written = body.get(name)
+    ids = [] if written is None else written if isinstance(written, list) else [written]
+    if not all(type(each) is int for each in ids):
+        raise ValueError(f"`{name}` must be a token id or a list of them, but is {written!r:.80}.")
+    return ids or None
+
+
 def flag(body: Body, name: str, default: bool = False) -> bool:
     if body.get(name) not in (None, True, False):
         raise ValueError(f"`{name}` must be true or false, but is {body[name]!r:.80}.")

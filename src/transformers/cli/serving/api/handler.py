@@ -91,10 +91,14 @@ class TextHandler(BaseHandler):
             "seed": fields.integer(body, "seed", -(2**63), 2**63),
         }
         settings = self._build_generation_kwargs(body | checked, engine.generation_config)
-        fields.number(settings, "temperature", 0, 100)
-        fields.number(settings, "top_p", 0, 1)
-        fields.integer(settings, "top_k", 0, 2**31 - 1)
-        fields.integer(settings, "max_new_tokens", 1, MOST_TOKENS)
+        settings |= {
+            "temperature": fields.number(settings, "temperature", 0, 100),
+            "top_p": fields.number(settings, "top_p", 0, 1),
+            "top_k": fields.integer(settings, "top_k", 0, 2**31 - 1),
+            "max_new_tokens": fields.integer(settings, "max_new_tokens", 1, MOST_TOKENS),
+            "seed": fields.integer(settings, "seed", -(2**63), 2**63),
+            "eos_token_id": fields.token_ids(settings, "eos_token_id"),
+        }
 
         # A model's config may be greedy. For OpenAI's API, each of these asks for a sample from the whole vocabulary.
         asks_for_samples = checked["temperature"] or checked["top_p"] not in (None, 1) or count_of_choices(body) > 1
