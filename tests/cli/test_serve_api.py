@@ -417,3 +417,11 @@ def test_a_prompt_with_half_of_a_surrogate_pair(plain):
     body = json.dumps({"prompt": "a\ud83d"}).encode()
     with pytest.raises(openai.BadRequestError, match="surrogate"):
         plain.client.post("/completions", content=body, cast_to=object)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_settings_that_rule_out_all_that_a_schema_allows(plain, temperature):
+    formed = {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}
+    settings = {"generation_config": json.dumps({"min_new_tokens": 8})}
+    with pytest.raises(openai.BadRequestError, match="generation_config"):
+        chat(plain, response_format=formed, temperature=temperature, extra_body=settings)

@@ -64,4 +64,7 @@ class GrammarMask(LogitsProcessor):
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         if self._matcher.is_error():
             raise ValueError(f"The schema cannot be enforced: {self._matcher.get_error():.500}")
-        return scores.masked_fill(allowed[: scores.shape[-1]].to(scores.device) == 0, -torch.inf)
+        scores = scores.masked_fill(allowed[: scores.shape[-1]].to(scores.device) == 0, -torch.inf)
+        if scores.isneginf().all():
+            raise ValueError("The schema cannot be enforced: `generation_config` rules out each token that it allows.")
+        return scores
