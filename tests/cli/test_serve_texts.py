@@ -124,3 +124,12 @@ def test_an_enforced_call_comes_without_an_empty_message(served, stream):
     else:
         response = served.client.responses.parse(**fields, text_format=Empty)
     assert [item.type for item in response.output] == ["function_call"]
+
+
+@streamed_and_not
+@pytest.mark.parametrize(
+    "rest,text", [('{"name": "ord', "Yes."), ('{"name": "order"}', 'Yes.<call>{"name": "order"}')]
+)
+def test_an_unfinished_call_spoils_nothing_before_it(served, stream, rest, text):
+    answer = 'Yes.<call>{"name": "order", "arguments": {}}</call><call>' + rest
+    assert chat_with(served, stream, answer) == (text, [("order", {})])

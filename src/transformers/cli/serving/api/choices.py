@@ -82,8 +82,8 @@ class Choice:
             content, reasoning, calls = parse_assistant_message(
                 engine.processor, engine.model_config, ids, self.job.prompt, text, self.tools
             )
-        except MARKUP_ERRORS:  # a call that was cut short or badly written is only text
-            content, reasoning, calls = text, None, None
+        except MARKUP_ERRORS:  # it reads all or nothing, and a call was cut short or badly written
+            return _as_streamed(self, answer)
         calls = (calls or [])[: self.max_calls]
         reasoning = reasoning and before_stop(reasoning, self.job.stops)
         return Message(before_stop(content, self.job.stops), reasoning, calls)
@@ -141,7 +141,7 @@ class StreamReader:
         try:
             # The scores of a prompt come first in the stream, and arrive with the whole answer.
             answer = await self._choice.answer(None if self._choice.job.scores_prompt else self)
-            self._end(answer)
+            self.end(answer)
         except Exception as error:
             self._queue.put_nowait((self._index, error))
 
@@ -162,12 +162,13 @@ class StreamReader:
         return detokenizer
 
     def _go_on_as_text(self) -> None:
-        """From the start of a badly written call, as the whole answer would show it."""
+        """From the start of a badly written call."""
         self._detokenizer = self._new_detokenizer(None, context=[])
         for token in self._tokens[self._tokens_decoded :]:
             self._detokenizer.put_token(token.id)
 
-    def _end(self, answer: Answer) -> None:
+    def end(self, answer: Answer) -> None:
+        """Also reads the tokens that have not come one by one."""
         for token in answer.scored_prompt:
             self._emit(token)
         for token in answer.tokens[len(self._tokens) :]:
@@ -176,7 +177,10 @@ class StreamReader:
             message = self._choice.message(answer)
             for item in (message.content, *message.tool_calls):
                 self._decoded.put_nowait(item)
-        self._detokenizer.end()
+        try:
+            self._detokenizer.end()
+        except MARKUP_ERRORS:
+            self._go_on_as_text()
         self._pass_on_decoded()
         self._emit_text(self._filter.flush())
         if self._choice.job.top_logprobs is not None:
@@ -213,6 +217,15 @@ class StreamReader:
 
     def _emit(self, piece: Piece) -> None:
         self._queue.put_nowait((self._index, piece))
+
+
+def _as_streamed(choice: Choice, answer: Answer) -> Message:
+    queue: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+    StreamReader(choice, 0, queue).end(answer)
+    pieces = [queue.get_nowait()[1] for _ in range(queue.qsize())]
+    content = "".join(piece for piece in pieces if type(piece) is str)
+    reasoning = "".join(piece for piece in pieces if isinstance(piece, ReasoningText))
+    return Message(content, reasoning or None, [piece for piece in pieces if isinstance(piece, ToolCall)])
 
 
 Pieces: TypeAlias = list[tuple[int, Piece | Exception]]
