@@ -1,5 +1,6 @@
 """OpenAI's fields through its own client, in both modes, with and without a draft. The model gives the values."""
 
+import copy
 import functools
 import json
 import random
@@ -425,3 +426,13 @@ def test_settings_that_rule_out_all_that_a_schema_allows(plain, temperature):
     settings = {"generation_config": json.dumps({"min_new_tokens": 8})}
     with pytest.raises(openai.BadRequestError, match="generation_config"):
         chat(plain, response_format=formed, temperature=temperature, extra_body=settings)
+
+
+def test_a_penalty_that_is_asked_for_applies_although_the_batch_drops_the_models():
+    penalised = copy.deepcopy(model())
+    penalised.generation_config.repetition_penalty = 2.0
+    with in_threads(saved(penalised, tokenizer()), device="cpu", **BATCHING) as served:
+        answer = texts(served, extra_body={"generation_config": '{"repetition_penalty": 2.0}'})
+    prompt = torch.tensor([tokenizer().encode(PROMPT)])
+    expected = text_of(penalised.generate(prompt, max_new_tokens=16)[0, prompt.shape[1] :])
+    assert answer == [expected] != [text_of(greedy())]

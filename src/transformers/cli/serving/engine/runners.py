@@ -168,9 +168,9 @@ class BatchRunner(CBGenerateRunner, _AnswersInTurn):
         super().cancel(request_id)
 
     def _can_batch(self, job: Job) -> bool:
-        defaults = self.model.generation_config
         others = job.settings.keys() - BATCHED_SETTINGS - IDLE_SETTINGS
-        has_own_settings = any(job.settings[name] not in (None, getattr(defaults, name, None)) for name in others)
+        # Also if they are the model's, of which the batch drops some
+        has_own_settings = any(job.settings[name] is not None for name in others)
         return not job.reads_logits and not has_own_settings and bool(job.settings.get("max_new_tokens"))
 
     def _most_new_tokens(self, job: Job) -> int:
