@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
+from ..characters import last_tokens, without_broken_end
 from ..jobs import Answer, Job, Token
 from ..stops import StopFilter, before_stop
 from ..utils import Detokenizer, ReasoningText, ToolCall, build_response_parser, parse_assistant_message
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # So many tokens of a prompt decide how the text that continues it is spaced.
 CONTEXT_TOKENS = 4
+# What upstream's parser raises for a call that it cannot read
+MARKUP_ERRORS = (KeyError, TypeError, ValueError)
 
 
 class Message(NamedTuple):
@@ -46,7 +49,8 @@ class Choice:
     is_chat: bool
     tools: list[dict[str, Any]] | None = None
     constraint: Constraint | None = None
-    allows_several_calls: bool = True
+    # None for any number
+    max_calls: int | None = None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -54,7 +58,7 @@ class Choice:
 
     @cached_property
     def context(self) -> list[int]:
-        return [] if self.is_chat else self.job.prompt[-CONTEXT_TOKENS:]
+        return [] if self.is_chat else last_tokens(self.tokenizer, self.job.prompt, CONTEXT_TOKENS)
 
     @property
     def has_markup(self) -> bool:
@@ -64,7 +68,8 @@ class Choice:
         return await self.engine._send_request("answer", (self.job,), streamer=reader)
 
     def message(self, answer: Answer) -> Message:
-        text = self._text(answer.ids)
+        ids = without_broken_end(self.tokenizer, answer.ids) if answer.is_cut else answer.ids
+        text = self._text(ids)
         if self.constraint is not None:
             call = self.constraint.call_in(text)
             if call is not None or self.constraint.must_call:
@@ -75,11 +80,11 @@ class Choice:
         engine = self.engine
         try:
             content, reasoning, calls = parse_assistant_message(
-                engine.processor, engine.model_config, answer.ids, self.job.prompt, text, self.tools
+                engine.processor, engine.model_config, ids, self.job.prompt, text, self.tools
             )
-        except (KeyError, TypeError, ValueError):  # a call that was cut short or badly written is only text
-            content, reasoning, calls = text, None, None
-        calls = (calls or [])[: None if self.allows_several_calls else 1]
+        except MARKUP_ERRORS:  # it reads all or nothing, and a call was cut short or badly written
+            return _as_streamed(self, answer)
+        calls = (calls or [])[: self.max_calls]
         reasoning = reasoning and before_stop(reasoning, self.job.stops)
         return Message(before_stop(content, self.job.stops), reasoning, calls)
 
@@ -95,9 +100,11 @@ class Choice:
         if ids and ids[-1] in self.job.eos_tokens:
             ids.pop()
         text = self._text(ids)
-        shown = len(before_stop(text, self.job.stops))
-        while ids and shown < len(text) and len(self._text(ids[:-1])) >= shown:
-            ids.pop()
+        shown = before_stop(text, self.job.stops)
+        if shown == text:
+            return answer.tokens[: len(ids)]
+        while ids and self._text(fewer := without_broken_end(self.tokenizer, ids[:-1])).startswith(shown):
+            ids = fewer
         return answer.tokens[: len(ids)]
 
     def _text(self, ids: list[int]) -> str:
@@ -126,14 +133,15 @@ class StreamReader:
             engine = choice.engine
             parser = build_response_parser(engine.processor, engine.model_config, choice.job.prompt, choice.tools)
         self._decoded: asyncio.Queue = asyncio.Queue()
-        self._detokenizer = Detokenizer(choice.tokenizer._tokenizer, self._decoded, parser)
-        self._detokenizer._decode_stream = DecodeStream(choice.context, skip_special_tokens=True)
+        self._detokenizer = self._new_detokenizer(parser, choice.context)
+        # How many tokens had come when the last piece was decoded
+        self._tokens_decoded = 0
 
     async def run(self) -> None:
         try:
             # The scores of a prompt come first in the stream, and arrive with the whole answer.
             answer = await self._choice.answer(None if self._choice.job.scores_prompt else self)
-            self._end(answer)
+            self.end(answer)
         except Exception as error:
             self._queue.put_nowait((self._index, error))
 
@@ -141,11 +149,26 @@ class StreamReader:
         self._tokens.append(token)
         if self._may_be_a_call:
             return
-        self._detokenizer.put_token(token.id)
+        try:
+            self._detokenizer.put_token(token.id)
+        except MARKUP_ERRORS:
+            self._go_on_as_text()
         if self._pass_on_decoded() and not self._filter.held and not self._filter.has_stopped:
             self._pass_on_tokens(self._tokens)
 
-    def _end(self, answer: Answer) -> None:
+    def _new_detokenizer(self, parser: Any, context: list[int]) -> Detokenizer:
+        detokenizer = Detokenizer(self._choice.tokenizer._tokenizer, self._decoded, parser)
+        detokenizer._decode_stream = DecodeStream(context, skip_special_tokens=True)
+        return detokenizer
+
+    def _go_on_as_text(self) -> None:
+        """From the start of a badly written call."""
+        self._detokenizer = self._new_detokenizer(None, context=[])
+        for token in self._tokens[self._tokens_decoded :]:
+            self._detokenizer.put_token(token.id)
+
+    def end(self, answer: Answer) -> None:
+        """Also reads the tokens that have not come one by one."""
         for token in answer.scored_prompt:
             self._emit(token)
         for token in answer.tokens[len(self._tokens) :]:
@@ -154,7 +177,10 @@ class StreamReader:
             message = self._choice.message(answer)
             for item in (message.content, *message.tool_calls):
                 self._decoded.put_nowait(item)
-        self._detokenizer.end()
+        try:
+            self._detokenizer.end()
+        except MARKUP_ERRORS:
+            self._go_on_as_text()
         self._pass_on_decoded()
         self._emit_text(self._filter.flush())
         if self._choice.job.top_logprobs is not None:
@@ -166,13 +192,14 @@ class StreamReader:
         has_text = False
         while not self._decoded.empty():
             item = self._decoded.get_nowait()
+            self._tokens_decoded = len(self._tokens)
             if isinstance(item, str):
                 if type(item) is not self._kind_of_text:
                     self._emit_text(self._filter.flush())
                     self._kind_of_text = type(item)
                 self._emit_text(self._filter.put(item))
                 has_text = has_text or bool(item)
-            elif isinstance(item, ToolCall) and (self._choice.allows_several_calls or not self._calls):
+            elif isinstance(item, ToolCall) and self._calls != self._choice.max_calls:
                 self._emit_text(self._filter.flush())
                 self._emit(item)
                 self._calls += 1
@@ -190,6 +217,15 @@ class StreamReader:
 
     def _emit(self, piece: Piece) -> None:
         self._queue.put_nowait((self._index, piece))
+
+
+def _as_streamed(choice: Choice, answer: Answer) -> Message:
+    queue: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+    StreamReader(choice, 0, queue).end(answer)
+    pieces = [queue.get_nowait()[1] for _ in range(queue.qsize())]
+    content = "".join(piece for piece in pieces if type(piece) is str)
+    reasoning = "".join(piece for piece in pieces if isinstance(piece, ReasoningText))
+    return Message(content, reasoning or None, [piece for piece in pieces if isinstance(piece, ToolCall)])
 
 
 Pieces: TypeAlias = list[tuple[int, Piece | Exception]]

@@ -77,8 +77,7 @@ class TextHandler(BaseHandler):
             # A grammar ends its text by such a token, which a generation config may lack.
             eos = job.eos_tokens or getattr(engine.processor, "tokenizer", engine.processor).eos_token_id
             job = replace(job, grammar=constraint.grammar, settings=job.settings | {"eos_token_id": eos})
-        allows_several_calls = fields.flag(body, "parallel_tool_calls", default=True)
-        return Choice(engine, job, True, tools, constraint, allows_several_calls)
+        return Choice(engine, job, True, tools, constraint, _max_calls(body))
 
     def log(self, request_id: str, choice: Choice, body: Body) -> None:
         job = choice.job
@@ -92,10 +91,14 @@ class TextHandler(BaseHandler):
             "seed": fields.integer(body, "seed", -(2**63), 2**63),
         }
         settings = self._build_generation_kwargs(body | checked, engine.generation_config)
-        fields.number(settings, "temperature", 0, 100)
-        fields.number(settings, "top_p", 0, 1)
-        fields.integer(settings, "top_k", 0, 2**31 - 1)
-        fields.integer(settings, "max_new_tokens", 1, MOST_TOKENS)
+        settings |= {
+            "temperature": fields.number(settings, "temperature", 0, 100),
+            "top_p": fields.number(settings, "top_p", 0, 1),
+            "top_k": fields.integer(settings, "top_k", 0, 2**31 - 1),
+            "max_new_tokens": fields.integer(settings, "max_new_tokens", 1, MOST_TOKENS),
+            "seed": fields.integer(settings, "seed", -(2**63), 2**63),
+            "eos_token_id": fields.token_ids(settings, "eos_token_id"),
+        }
 
         # A model's config may be greedy. For OpenAI's API, each of these asks for a sample from the whole vocabulary.
         asks_for_samples = checked["temperature"] or checked["top_p"] not in (None, 1) or count_of_choices(body) > 1
@@ -169,6 +172,12 @@ def event_stream(
                 )
 
     return EventStream(events(), media_type="text/event-stream")
+
+
+def _max_calls(body: Body) -> int | None:
+    if body.get("tool_choice") == "none":
+        return 0
+    return None if fields.flag(body, "parallel_tool_calls", default=True) else 1
 
 
 def _generation_config_of(body: Body) -> dict[str, Any]:
