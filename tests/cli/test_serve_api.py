@@ -363,6 +363,8 @@ def test_a_models_own_markup_is_parsed_with_a_draft(flags, stream):
         ("chat", {"generation_config": '{"eos_token_id": "a"}'}, "eos_token_id"),
         ("chat", {"generation_config": '{"seed": "a"}'}, "seed"),
         ("chat", {"generation_config": '{"max_new_tokens": "a", "temperature": "1"}'}, "max_new_tokens"),
+        ("chat", {"generation_config": '{"prefill_chunk_size": 0}'}, "prefill_chunk_size"),
+        ("chat", {"generation_config": '{"cache_implementation": "paged"}'}, "cache_implementation"),
         ("completions", {"suffix": "b"}, "suffix"),
         ("completions", {"best_of": 3}, "best_of"),
         ("completions", {"prompt": [9999]}, "prompt"),

@@ -100,6 +100,13 @@ class TextHandler(BaseHandler):
             "eos_token_id": fields.token_ids(settings, "eos_token_id"),
         }
 
+        for name in own_settings.keys() & {"num_beams", "num_return_sequences", "prefill_chunk_size"}:
+            settings[name] = fields.integer(settings, name, 1, MOST_TOKENS)
+        if own_settings.get("cache_implementation") == "paged":
+            raise ValueError(
+                "A paged `cache_implementation` is the server's `--continuous-batching`, not a request's."
+            )
+
         # A model's config may be greedy. For OpenAI's API, each of these asks for a sample from the whole vocabulary.
         asks_for_samples = checked["temperature"] or checked["top_p"] not in (None, 1) or count_of_choices(body) > 1
         if asks_for_samples and "do_sample" not in own_settings:
