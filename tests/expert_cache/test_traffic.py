@@ -58,7 +58,7 @@ def test_a_replayed_step_fetches_only_its_misses_and_never_waits(work):
     model, ids = cached(plain), ROWS if work == "rows" else IDS
     options = OPTIONS | {"use_cuda_graph": True, "max_new_tokens": 24}
     if work == "draft":
-        options["assistant_model"] = blurred(plain, 0.01).to(1)
+        options |= {"assistant_model": blurred(plain, 0.01).to(1), "num_assistant_tokens": 3}
     caches = [experts._expert_cache for experts in experts_in(model)]
     play, steps = Recording.play, []
 

@@ -389,12 +389,12 @@ class OneDeviceTest(unittest.TestCase):
             tokens = batched(placed(model_of("llama"), 1), num_blocks=None, page_size=256)
         self.assertEqual(tokens, plain_tokens("llama"))
 
-    def test_a_draft_gets_a_warning(self):
+    def test_a_draft_that_it_does_not_take_gets_a_warning(self):
         model = placed(model_of("llama"), 0)
         with self.assertLogs(logger, "WARNING") as logs:
-            results = model.generate_batch(PROMPTS, **configs({"prompt_lookup_num_tokens": 2}), assistant_model=model)
-        self.assertIn("`assistant_model` is ignored", logs.output[0])
-        self.assertIn("`prompt_lookup_num_tokens` is ignored", logs.output[1])
+            results = model.generate_batch(PROMPTS, **configs({"assistant_early_exit": 2}), assistant_model=model)
+        self.assertEqual(len(logs.output), 1)
+        self.assertIn("`assistant_early_exit` is ignored", logs.output[0])
         self.assertEqual(tokens_of(results.values()), plain_tokens("llama"))
 
     def test_it_keeps_upstreams_cache(self):
