@@ -21,7 +21,8 @@ from transformers.cli.serving.api import limits
 from transformers.cli.serving.stops import StopFilter, before_stop
 
 from ..placement_utils import blurred, tiny_model
-from .serving_utils import BATCHING, in_threads, saved
+from .checkpoints import saved
+from .serving_utils import BATCHING, in_threads
 
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]

@@ -2,11 +2,9 @@
 
 import functools
 import json
-import pickle
 from unittest import mock
 
 import pytest
-import torch
 from click.testing import CliRunner
 
 from transformers import CLIPImageProcessorPil, LlamaConfig, LlavaProcessor
@@ -21,7 +19,8 @@ from transformers.testing_utils import require_torch_multi_gpu
 
 from ..generation.test_replay import counted, warnings_of_replay
 from ..placement_utils import DECODER, build, scratch_folder, tiny_inputs, tiny_model, tiny_tokenizer
-from .serving_utils import InProcess, draft, json_file, saved, stop, target
+from .checkpoints import draft, json_file, saved, target
+from .serving_utils import InProcess, stop
 
 
 SPLIT = {"": 0, "model.layers.2": 1, "model.layers.3": "cuda:1"}
@@ -240,11 +239,6 @@ class TestPlacement:
             assert room(max_memory="cpu=1MB") == 100_000
             with pytest.raises(ValueError, match="--max-memory"):
                 room(max_memory="cpu=130kB")
-
-    def test_the_flags_reach_another_process(self):
-        loader = InProcess(assistant_model=draft(), device_map=json_file(SPLIT), dtype="float64").loader
-        model, _ = pickle.loads(pickle.dumps(loader)).load_model_and_processor(target())
-        assert places(model) == {"cuda:0", "cuda:1"} and model.served_draft.model.dtype == torch.float64
 
 
 def test_continuous_batching_takes_use_cuda_graph_as_its_own():

@@ -12,7 +12,8 @@ from transformers.testing_utils import require_torch_multi_gpu
 
 from ..generation.test_replay import warnings_of_replay
 from ..placement_utils import LONG_ROPE, tiny_inputs, tiny_model, tiny_tokenizer
-from .serving_utils import InProcess, draft, json_file, saved, target
+from .checkpoints import draft, json_file, saved, target
+from .serving_utils import InProcess
 from .test_serve_flags import STEADY
 
 

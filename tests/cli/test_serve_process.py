@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from transformers.testing_utils import slow
 
-from .serving_utils import draft, json_file, target
+from .checkpoints import draft, json_file, target
 
 
 pytestmark = pytest.mark.native

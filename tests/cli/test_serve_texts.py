@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from ..placement_utils import tiny_model
-from .serving_utils import in_threads, saved
+from .checkpoints import saved
+from .serving_utils import in_threads
 from .test_serve_api import PROMPT, TOOLS, chat, streamed_and_not
 
 

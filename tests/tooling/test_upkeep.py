@@ -10,6 +10,7 @@ import pytest
 from patchset import (
     PACKAGE,
     PatchsetError,
+    imports,
     package,
     pull_request,
     series,
@@ -174,3 +175,8 @@ def test_rebase_stops_at_a_conflict_and_aborts_or_goes_on(checkout):
         "import pathlib, patchset.package as p, patchset.upstream as u; p.assemble(u.fetched(), pathlib.Path('out'))"
     )
     checkout.succeed(sys.executable, "-c", script, PYTHONPATH="utils")
+
+
+def test_a_patch_gets_the_modules_that_a_package_imports():
+    needed = imports.needed_by([(Path("src/transformers/a.py"), "from .placement.formats.base import Format")])
+    assert Path("src/transformers/placement/formats/gptq.py") in needed

@@ -15,6 +15,8 @@ def _imported(file: Path, source: str) -> Iterator[Path]:
             module = base.joinpath(*parts)
             for candidate in (module, *(module / alias.name for alias in node.names)):
                 yield candidate.with_suffix(".py")
+                # An import also runs the packages on its way, and they may import more.
+                yield from (package / "__init__.py" for package in (candidate, *candidate.parents))
 
 
 def needed_by(sources: Iterable[tuple[Path, str]]) -> list[Path]:
