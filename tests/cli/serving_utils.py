@@ -70,6 +70,7 @@ def in_threads(model_id, **flags):
 
     def noting_runner(*arguments):
         served.runner = make_runner(*arguments)
+        served.runner.log_stats = lambda: None  # its thread would write into the logs of later tests
         return served.runner
 
     def start_thread(name, loader, state, **_):
