@@ -101,7 +101,11 @@ def header_problems(patch: Patch) -> list[str]:
     problems = [f"has no `{key}:` line" for key in ("Test", "Forwarded") if not patch.trailers(key)]
     if not patch.reason:
         problems.append("does not say why it exists")
-    problems += [f"names a test that does not exist: {test}" for test in patch.trailers("Test") if not _exists(test)]
+    problems += [
+        f"names a test that does not exist: {test}"
+        for test in patch.trailers("Test")
+        if not _exists(test.partition("[")[0])
+    ]
     return [f"{patch.name} {problem}" for problem in problems]
 
 
