@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import formats, optimizer_state
 from .formats.base import is_mapped
-from .formats.wrappers import inner_tensors, is_wrapper, largest_inner_tensor, rebuilt
+from .formats.wrappers import is_wrapper, largest_inner_tensor, rebuilt, stored_bytes
 from .offload import disk, pinned
 from .offload.folders import OwnFolder
 from .offload.watching import WatchedWeight, make_plain_parameter, stop_watching
@@ -34,7 +34,7 @@ class Weight:
         self.name = name
         self.tensor = tensor
         self.holders: dict[str, nn.Module] = {}
-        self.size = sum(inner.numel() * inner.element_size() for inner in inner_tensors(tensor))
+        self.size = stored_bytes(tensor)
         self._pinned_to = tensor.device if pinned.is_pinned(tensor) else None
         self._mapping = tensor.detach() if disk.is_on_disk(tensor) else None
         self.origin: Home = tensor.device

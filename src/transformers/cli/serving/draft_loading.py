@@ -12,6 +12,7 @@ from ...generation.decoding.validation import validate_drafting
 from ...utils import cached_file
 from .drafting import ServedDraft
 from .model_manager import ModelLoader
+from .tokenizer import tokenizer_of
 from .utils import parse_model_id
 
 
@@ -34,8 +35,8 @@ def draft_tokenizer(loader: ModelLoader, name: str, config: Any, target_config: 
         if seems_shared:
             return None
         raise ValueError("it has another vocabulary than the model, and no tokenizer.")
-    tokenizer = _tokenizer_of(loader.load_processor(name))
-    smaller, larger = sorted([tokenizer.get_vocab(), _tokenizer_of(processor).get_vocab()], key=len)
+    tokenizer = tokenizer_of(loader.load_processor(name))
+    smaller, larger = sorted([tokenizer.get_vocab(), tokenizer_of(processor).get_vocab()], key=len)
     if seems_shared and smaller.items() <= larger.items():
         return None
     return tokenizer
@@ -57,7 +58,7 @@ def require_fit(target: "PreTrainedModel", draft: "PreTrainedModel | None") -> N
 
 def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> None:
     """Some pairs fail only when they run, which is better found now than by each request."""
-    prompt = _tokenizer_of(processor).encode("a test") or [0]
+    prompt = tokenizer_of(processor).encode("a test") or [0]
     ids = torch.tensor([prompt], device=target.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": processor}
     settings = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1}
@@ -66,10 +67,6 @@ def try_out(draft: ServedDraft, target: "PreTrainedModel", processor: Any) -> No
     # A thread keeps its OpenMP workers until it ends. With more workers than cores, all sleep between operations.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(target.generate, **kwargs).result()
-
-
-def _tokenizer_of(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)
 
 
 def _has_tokenizer(name: str) -> bool:

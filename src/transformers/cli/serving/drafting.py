@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...utils import logging
+from .tokenizer import tokenizer_of
 
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class ServedDraft:
         drafting: dict[str, Any] = {"prompt_lookup_num_tokens": LOOKUP_TOKENS}
         if self.model is not None:
             drafting = {"assistant_model": self.model, "assistant_tokenizer": self.tokenizer}
-        tokenizer = getattr(kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"])
+        tokenizer = tokenizer_of(kwargs["tokenizer"])
         needed = {"tokenizer": tokenizer, "return_dict_in_generate": True}
         return drafting | {"num_assistant_tokens_schedule": "measured"} | kwargs | needed
 

@@ -1,6 +1,7 @@
 """What passes between the server's process and a model's."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 
@@ -23,7 +24,7 @@ class Job:
     top_logprobs: int | None = None
     scores_prompt: bool = False
 
-    @property
+    @cached_property
     def prompt(self) -> list[int]:
         ids = self.inputs["input_ids"]
         return ids if isinstance(ids, list) else ids[0].tolist()

@@ -46,3 +46,8 @@ def rebuilt(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
 def _parts(tensor: Tensor) -> dict[str, Tensor]:
     names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
     return {name: getattr(tensor, name) for name in names}
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """The size of the plain tensors that hold its values."""
+    return sum(inner.numel() * inner.element_size() for inner in inner_tensors(tensor))

@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from ..characters import last_tokens, without_broken_end
 from ..jobs import Answer, Job, Token
 from ..stops import StopFilter, before_stop
+from ..tokenizer import tokenizer_of
 from ..utils import Detokenizer, ReasoningText, ToolCall, build_response_parser, parse_assistant_message
 from .constraints import Constraint
 
@@ -54,7 +55,7 @@ class Choice:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return getattr(self.engine.processor, "tokenizer", self.engine.processor)
+        return tokenizer_of(self.engine.processor)
 
     @cached_property
     def context(self) -> list[int]:

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from ..jobs import Answer, Token
+from ..tokenizer import tokenizer_of
 from . import fields
 from .choices import Choice, Ending, Piece, answer_all, start_streams
 from .fields import Body
@@ -77,7 +78,7 @@ class CompletionsHandler(TextHandler):
         if isinstance(prompt, str):
             if SURROGATE.search(prompt):
                 raise ValueError("`prompt` has half of a surrogate pair.")
-            tokenizer = getattr(engine.processor, "tokenizer", engine.processor)
+            tokenizer = tokenizer_of(engine.processor)
             inputs = tokenizer(prompt, return_tensors=None if engine.use_cb else "pt")
         else:
             inputs = _inputs_of_ids(engine, prompt)

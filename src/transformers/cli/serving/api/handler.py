@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError
 
 from ..jobs import Answer, Job
+from ..tokenizer import tokenizer_of
 from ..utils import BaseHandler, EventStream, Modality, prompt_length
 from . import fields
 from .choices import Choice, Piece, Pieces
@@ -75,7 +76,7 @@ class TextHandler(BaseHandler):
         job = self.job(engine, inputs, body, max_tokens)
         if constraint is not None:
             # A grammar ends its text by such a token, which a generation config may lack.
-            eos = job.eos_tokens or getattr(engine.processor, "tokenizer", engine.processor).eos_token_id
+            eos = job.eos_tokens or tokenizer_of(engine.processor).eos_token_id
             job = replace(job, grammar=constraint.grammar, settings=job.settings | {"eos_token_id": eos})
         return Choice(engine, job, True, tools, constraint, _max_calls(body))
 

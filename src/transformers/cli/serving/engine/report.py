@@ -7,7 +7,7 @@ from ....generation.decoding.capabilities.blocks import obstacle_to_blocks
 from ....generation.decoding.graphs.obstacles import obstacle
 from ....placement.blocks import entry_for
 from ....placement.expert_cache.attachment import caches_in
-from ....placement.formats.wrappers import inner_tensors
+from ....placement.formats.wrappers import stored_bytes
 from ....placement.offload.pinned import is_pinned
 from ....placement.sizes import format_size
 from ....utils import logging
@@ -49,7 +49,7 @@ def _weights(model: "PreTrainedModel") -> str:
             place = "pinned in RAM"
         else:
             place = f"on {weight.device}"
-        sizes[place] += sum(inner.numel() * inner.element_size() for inner in inner_tensors(weight))
+        sizes[place] += stored_bytes(weight)
     return ", ".join(f"{format_size(size)} {place}" for place, size in sizes.items())
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....cache_utils import Cache, DynamicCache
 from ....generation.configuration_utils import GenerationConfig
+from ....generation.decoding.rules.acceptance import until_eos
 from ....generation.logits_process import (
     LogitsProcessor,
     LogitsProcessorList,
@@ -17,6 +18,7 @@ from ....generation.logits_process import (
 from ....utils import ModelOutput
 from ..drafting import ServedDraft, draft_of
 from ..jobs import Answer, DraftCounts, Job, Token
+from ..tokenizer import tokenizer_of
 from ..utils import _GenerationCancelled, set_torch_seed
 from . import prefix_rules
 from .prefix_cache import PrefixCache, Start
@@ -53,9 +55,9 @@ class _Streamer:
         if self._has_seen_the_prompt:
             ids = value.flatten().tolist()
             self.ids += ids
-            self._send(
-                self._writer.add([self._recorder.token(each) if self._recorder else Token(each) for each in ids])
-            )
+            tokens = [self._recorder.token(each) if self._recorder else Token(each) for each in ids]
+            kept = self._writer.add(tokens)
+            self._send(kept)
         self._has_seen_the_prompt = True
         if self._is_cancelled():
             raise _GenerationCancelled()
@@ -69,7 +71,7 @@ class Answerer:
         self.prefixes = prefixes
         self._model = model
         self._processor = processor
-        self._tokenizer = getattr(processor, "tokenizer", processor)
+        self._tokenizer = tokenizer_of(processor)
         self._draft = draft_of(model)
         # llguidance's tokenizer, which takes a second to make, and the end-of-sequence tokens that it was made for
         self._vocabulary: tuple[Any, list[int]] | None = None
@@ -121,10 +123,10 @@ class Answerer:
             start = self._start(self.prefixes, inputs, kwargs)
         output = self._generate(job, inputs if start is None else start.inputs, kwargs, start, streamer)
 
-        # Beams and some custom loops give their tokens only now.
-        ids = getattr(output, "sequences", output)[0, len(job.prompt) :].tolist()
+        # Beams and some custom loops give their tokens only now, with padding after a row that ended early.
         if not streamer.ids:
-            writer.add([Token(each) for each in _until_eos(ids, job.eos_tokens)])
+            ids = getattr(output, "sequences", output)[0, len(job.prompt) :].tolist()
+            writer.add([Token(each) for each in until_eos(ids, job.eos_tokens)])
         if stats := getattr(output, "draft_stats", None):
             counts = DraftCounts(stats.accepted, stats.drafted - stats.accepted)
         answer = writer.answer(0 if start is None else start.cached_tokens, counts)
@@ -214,9 +216,3 @@ def _stop_rule(is_over: Callable[[], bool]) -> Callable[..., Tensor]:
         return torch.full((len(input_ids),), is_over(), device=input_ids.device)
 
     return rule
-
-
-def _until_eos(ids: list[int], eos_tokens: list[int]) -> list[int]:
-    """Without the padding that follows a row which has ended before the others."""
-    end = next((position + 1 for position, token in enumerate(ids) if token in eos_tokens), len(ids))
-    return ids[:end]

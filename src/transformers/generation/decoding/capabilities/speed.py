@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ....placement.blocks import routed_experts_in, top_k_of
-from ....placement.formats.wrappers import inner_tensors
+from ....placement.formats.wrappers import stored_bytes
 from ....placement.hooks import EXPERT_CACHE
 from ....placement.offload.pinned import is_pinned
 
@@ -89,10 +89,10 @@ def speed_of(
             continue
         for weight in _matrices_of(module):
             kind = Weights(_bandwidth(weight, module, hardware), shares.get(module, 1.0))
-            bytes_by_kind[kind] += _size(weight) * bytes_share * share_of_layers
+            bytes_by_kind[kind] += stored_bytes(weight) * bytes_share * share_of_layers
             products += weight.numel() * kind.share_per_token * share_of_layers
     for weight in _matrices_of(head) if head is not None else []:
-        bytes_by_kind[Weights(_bandwidth(weight, head, hardware), 1.0)] += _size(weight) * bytes_share
+        bytes_by_kind[Weights(_bandwidth(weight, head, hardware), 1.0)] += stored_bytes(weight) * bytes_share
         products += weight.numel()
     return Speed(hardware, depth * share_of_layers, bytes_by_kind, products, not is_on_cpu and not is_replayed)
 
@@ -106,10 +106,6 @@ def _matrices_of(module: nn.Module) -> list[Tensor]:
     """GPTQ has its weights in buffers. Other buffers, such as a mask, are not saved."""
     saved = [buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set]
     return [each for each in [*module._parameters.values(), *saved] if each is not None and each.ndim > 1]
-
-
-def _size(weight: Tensor) -> int:
-    return sum(inner.numel() * inner.element_size() for inner in inner_tensors(weight))
 
 
 def _bandwidth(weight: Tensor, module: nn.Module, hardware: Hardware) -> float:

@@ -16,7 +16,7 @@ from torch import nn
 from ...continuous_batching.requests import FutureRequestState, RequestState, RequestStatus
 from ...continuous_batching.utils import stream_context
 from ..proposers.base import Proposer
-from ..rules.acceptance import up_to_first_rejection
+from ..rules.acceptance import until_eos, up_to_first_rejection
 from ..rules.costs import BatchCosts
 from ..rules.schedules import Schedule
 from ..runners.runner import Kernel
@@ -111,7 +111,7 @@ class BatchEngine:
             count = int(future.has_new_token)
             if drafted:
                 choice = up_to_first_rejection(drafted, chosen[row : row + len(drafted) + 1])
-                count = _length_until_eos(choice.tokens, future.state)
+                count = len(until_eos(choice.tokens, future.state._eos_token_ids))
                 entries += self._keep(future, len(drafted), count)
             else:
                 entries.append(future)
@@ -196,10 +196,3 @@ def _as_without(future: FutureRequestState, later: int) -> FutureRequestState:
     state = copy.copy(future.state)
     state.position_offset -= later
     return FutureRequestState(state, True, {}, 1)
-
-
-def _length_until_eos(tokens: list[int], state: RequestState) -> int:
-    for position, token in enumerate(tokens):
-        if token in state._eos_token_ids:
-            return position + 1
-    return len(tokens)

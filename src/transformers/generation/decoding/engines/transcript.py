@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...devices import as_column, sent
 from ...stopping_criteria import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
-from ..rules.acceptance import common_prefix_length
+from ..rules.acceptance import common_prefix_length, until_eos
 from ..types import Call, Choice, Request
 
 
@@ -110,7 +110,7 @@ class Transcript:
 
         accepted = [0] * len(choices)
         for row, request in live.items():
-            tokens = self._up_to_eos(choices[row].tokens[: max(furthest - request.length, 1)])
+            tokens = until_eos(choices[row].tokens[: max(furthest - request.length, 1)], self._eos_tokens)
             request.new_tokens += tokens
             request.is_live = not self._ends(tokens[-1], request.length)
             accepted[row] = common_prefix_length(tokens, choices[row].drafted)
@@ -118,12 +118,6 @@ class Transcript:
         while not self.is_done and (column := self._next_column()) is not None:
             self._finalize(column)
         return accepted
-
-    def _up_to_eos(self, tokens: list[int]) -> list[int]:
-        for position, token in enumerate(tokens):
-            if token in self._eos_tokens:
-                return tokens[: position + 1]
-        return tokens
 
     def _next_column(self) -> list[int] | None:
         """None if a row does not have its token yet."""

@@ -1,5 +1,7 @@
 """The acceptance rule: which drafted tokens are accepted, and which token follows them."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,14 @@ def common_prefix_length(first: list[int], second: list[int]) -> int:
         if one != other:
             return position
     return min(len(first), len(second))
+
+
+def until_eos(tokens: list[int], eos_tokens: Container[int]) -> list[int]:
+    """`tokens` up to and with the first end-of-sequence token."""
+    for position, token in enumerate(tokens):
+        if token in eos_tokens:
+            return tokens[: position + 1]
+    return tokens
 
 
 def up_to_first_rejection(drafted: list[int], chosen: list[int]) -> Choice:
