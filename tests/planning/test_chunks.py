@@ -11,7 +11,8 @@ import transformers
 from transformers import AutoModelForCausalLM, plan_placement
 from transformers.cli.transformers import app
 
-from ..cli.serving_utils import InProcess, json_file, target
+from ..cli.checkpoints import json_file, target
+from ..cli.serving_utils import InProcess
 from ..placement_utils import tiny_model
 from .test_inputs import GPT_OSS_20B, quantized_config
 from .test_offloading import CARD, LLAMA_8B, needs_gpus

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig, plan_placement
 from transformers.cli.options import read_device_maps
 from transformers.placement.expert_cache.attachment import caches_in
 
-from ..cli.serving_utils import json_file
+from ..cli.checkpoints import json_file
 from ..expert_cache.utils import IDS, OPTIONS, counts_traffic, expert_size, mixture
 from ..placement_utils import reloaded
 from .test_offloading import CARD, LLAMA_8B, QWEN3_30B, offloaded_in
