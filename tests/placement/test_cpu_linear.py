@@ -18,10 +18,10 @@ def test_a_block_goes_to_onednn_and_gives_plain_decodings_result(dtype, is_used)
     model = tiny_model("llama", mlp_bias=True, **sizes).to(dtype)
     model.model.layers[0].mlp.up_proj.bias.data.normal_()
     inputs, options = tiny_inputs(model, 2), {"max_new_tokens": 12, "eos_token_id": None, **ALL_OUTPUTS}
-    spy = mock.Mock(side_effect=torch.Tensor.to_dense)
+    spy = mock.Mock(side_effect=cpu_linear.onednn_linear)
     with (
-        mock.patch.object(cpu_linear, "_mkl_is_slow", lambda: True),
-        mock.patch.object(torch.Tensor, "to_dense", lambda tensor: spy(tensor)),
+        mock.patch.object(cpu_linear, "mkl_is_known_to_be_slow", lambda: True),
+        mock.patch.object(cpu_linear, "onednn_linear", spy),
     ):
         expected = generate(model, inputs, **options)
         assert not spy.called

@@ -8,8 +8,8 @@ import torch
 import simulated_gpus
 import transformers
 from transformers import BitsAndBytesConfig, plan_placement
-from transformers.cli.options import read_device_maps
 from transformers.placement.expert_cache.attachment import caches_in
+from transformers.placement.plan_files import read_device_maps
 
 from ..cli.checkpoints import json_file
 from ..expert_cache.utils import IDS, OPTIONS, counts_traffic, expert_size, mixture
@@ -85,7 +85,7 @@ def test_plan_files_carry_it_and_older_ones_load():
     device_map, _ = read_device_maps(json_file(figures))
     assert qwen(device_map=device_map).to_dict()["devices"] == figures["devices"]
     del figures["expert_cache"]
-    assert read_device_maps(json_file(figures))[0].expert_cache is None
+    assert read_device_maps(json_file(figures))[0].choices.expert_cache is None
     with pytest.raises(ValueError, match="`expert_cache` in"):
         read_device_maps(json_file(figures | {"expert_cache": "lots"}))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from .options import read_device_maps, with_one_line_errors
+from .options import with_one_line_errors
 
 
 @with_one_line_errors
@@ -32,12 +32,16 @@ def placement(
         int | None, typer.Option(help="The tokens of a prompt in one pass. By default, all that fit.")
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Quantization method: 'bnb-4bit' or 'bnb-8bit'.")] = None,
-    use_cuda_graph: Annotated[bool, typer.Option(help="Leave room to replay decoding steps as CUDA graphs.")] = False,
+    use_cuda_graph: Annotated[
+        bool | None, typer.Option(help="Replay decoding steps as CUDA graphs. By default, where there is room.")
+    ] = None,
+    offload_pinned: Annotated[bool | None, typer.Option(help="Pin the weights in RAM, as by default.")] = None,
     expert_cache: Annotated[
         str | None, typer.Option(help="GPU memory for the experts in use, or 0 for none. By default, what is spare.")
     ] = None,
 ) -> None:
     """Plan where a model's weights go, with room to generate, before loading anything."""
+    from ..placement.plan_files import read_device_maps
     from ..planning.planner import plan_placement
 
     own_map = None if check is None else read_device_maps(check)[0]
@@ -53,6 +57,7 @@ def placement(
         device_map=own_map,
         prefill_chunk_size=prefill_chunk_size,
         use_cuda_graph=use_cuda_graph,
+        offload_pinned=offload_pinned,
         expert_cache=expert_cache,
     )
     typer.echo(json.dumps(plan.to_dict(), indent=2) if output_format == "json" else plan)

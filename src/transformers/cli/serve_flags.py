@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .options import OptionError, blaming, read_device_maps
+from .options import OptionError, blaming
 
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ MaxQueue = Annotated[int, typer.Option(min=1, help="The most requests that run o
 
 DEFAULT_PREFIX_CACHE = 2 * 2**30
 DEFAULT_MAX_QUEUE = 1024
-AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+AUTOMATIC = ("planned", "auto", "balanced", "balanced_low_0", "sequential")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Flags:
     ) -> "Placement | None":
         """What loads models by these flags. With none of them, the server loads as on stock."""
         generation_state.prefix_cache_size = self.prefix_cache_size()
-        if self == Flags(prefix_cache=self.prefix_cache):
+        if self == Flags(prefix_cache=self.prefix_cache) and loader.device != "planned":
             return None
         from .serving.placement import Placement
 
@@ -100,6 +100,8 @@ class Flags:
 
     def maps(self, device: int | str) -> tuple[Any, dict[str, Any] | None]:
         """The `device_map` of the target, and that of the draft if a flag gives one."""
+        from ..placement.plan_files import read_device_maps
+
         draft = None
         if self.device_map in AUTOMATIC:
             raise OptionError(f"--device-map takes a JSON file. Did you mean --device {self.device_map}?")

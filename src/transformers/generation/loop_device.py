@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ..placement.call_record import current_record
+
 
 def gather_on_loop_device(
     inputs_tensor: torch.Tensor, model_kwargs: dict[str, Any], is_encoder_decoder: bool
@@ -11,7 +13,9 @@ def gather_on_loop_device(
     """Moves ids, masks, positions and sizes to the loop device. Features stay, as only the model reads them."""
     # Ids that come with embeddings or pixels are the sequence that grows.
     input_ids = None if is_encoder_decoder else model_kwargs.get("input_ids")
-    device = (inputs_tensor if input_ids is None else input_ids).device
+    main_input = inputs_tensor if input_ids is None else input_ids
+    device = main_input.device
+    current_record().input_shape = tuple(main_input.shape)
     for name, value in model_kwargs.items():
         if isinstance(value, torch.Tensor) and (not value.is_floating_point() or name.endswith("mask")):
             model_kwargs[name] = value.to(device)

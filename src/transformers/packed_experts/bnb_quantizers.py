@@ -72,7 +72,9 @@ class BnbPacksExperts(PacksExperts):
         chosen = experts_to_pack(model, self.modules_to_not_convert)
         setting = "distributed_config" if distributed_config is not None else self.setting_against_packing()
         if chosen and setting is not None:
-            logger.warning_once(f"The experts are not quantized, because of `{setting}`.")
+            logger.warning_once(
+                f"The experts are not quantized, because of `{setting}`. Leave it out to quantize them."
+            )
             return {}
         return chosen
 
@@ -192,5 +194,6 @@ def _warn_of_other_experts(model: nn.Module, skipped: list[str]) -> None:
     if classes:
         logger.warning_once(
             f"The experts in {', '.join(sorted(classes))} are not quantized, and keep their full size. bitsandbytes "
-            "takes only linear layers, and experts whose class has `use_experts_implementation`."
+            "takes only linear layers, and experts whose class has `use_experts_implementation`. If they do not fit, "
+            'pass `device_map="planned"`, which offloads them first.'
         )

@@ -40,7 +40,10 @@ class Mxfp4ExpertsQuantizer(PacksExperts, Mxfp4HfQuantizer):
                 self._leave_to_upstream(model, **kwargs)
                 return
             except OSError as error:  # it fetches the kernels before it changes the model
-                logger.warning_once(f"MXFP4 runs without the Hub's kernels, which could not be loaded: {error}")
+                logger.warning_once(
+                    f"MXFP4 runs without the Hub's kernels, which could not be loaded: {error}. Load it once with "
+                    "the Hub in reach, after `pip install -U kernels`."
+                )
         self._pack(model)
         self.packs = True
 

@@ -13,9 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.functional import linear
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
+
+from .call_record import running_call
+from .choices import choices_of
+from .cpu_packs import Packs, onednn_linear
 
 
 # Below these sizes a call of oneDNN costs more than it saves. Above so many tokens, MKL catches up.
@@ -25,19 +30,39 @@ MAX_TOKENS = 64
 
 
 def obstacle_to_fast_linear(model: Any) -> str | None:
-    """Why `with_fast_linear` would not pay for `model`, or None. To watch each call has a cost too."""
+    """Why `with_fast_linear` would not pay for `model` on a CPU that has not been tried, or None."""
+    if reason := obstacle_in_model(model):
+        return reason
+    if not has_planned_kernel(model) and not mkl_is_known_to_be_slow():
+        return "MKL is not known to be slow on this CPU"
+    return None
+
+
+def obstacle_in_model(model: Any) -> str | None:
+    """Why `with_fast_linear` would not pay for `model` on any CPU, or None. To watch each call has a cost too."""
     if reason := _obstacle_to_any_kernel(model):
         return reason
-    if not _mkl_is_slow() or not torch.backends.mkldnn.enabled:
-        return "MKL is not known to be slow on this CPU"
-    weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    fitting = sum(weight.numel() for weight in weights if _suits_onednn(weight))
-    return None if 2 * fitting > sum(weight.numel() for weight in weights) else "its weights are small, or not float32"
+    if not torch.backends.mkldnn.is_available() or not torch.backends.mkldnn.enabled:
+        return "torch has no oneDNN, or it is turned off"
+    all_values = sum(weight.numel() for weight in _linear_weights(model))
+    suitable_values = sum(weight.numel() for weight in suitable_weights(model))
+    return None if 2 * suitable_values > all_values else "its weights are small, or not float32"
 
 
-def with_fast_linear(forward: Callable[..., Any]) -> Callable[..., Any]:
+def suitable_weights(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in _linear_weights(model) if _suits_onednn(weight)]
+
+
+def has_planned_kernel(model: Any) -> bool:
+    """Whether its own `forward` uses the kernel, in every call."""
+    choices = choices_of(model)
+    return choices is not None and choices.cpu_kernel
+
+
+def with_fast_linear(forward: Callable[..., Any], packs: Packs | None = None) -> Callable[..., Any]:
+    @functools.wraps(forward, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _OneDnnLinear():
+        with _OneDnnLinear(packs):
             return forward(*args, **kwargs)
 
     return run
@@ -75,13 +100,38 @@ def _obstacle_to_any_kernel(model: Any) -> str | None:
     return None
 
 
+def _linear_weights(model: nn.Module) -> list[Tensor]:
+    weights = [module._parameters.get("weight") for module in model.modules() if isinstance(module, nn.Linear)]
+    return [weight for weight in weights if weight is not None]
+
+
 class _OneDnnLinear(TorchFunctionMode):
+    def __init__(self, packs: Packs | None) -> None:
+        super().__init__()
+        self._packs = packs
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is linear and not kwargs and _suits_onednn(args[1]) and not torch.compiler.is_compiling():
-            states = args[0]
-            if _is_plain(states) and 0 < states.numel() <= MAX_TOKENS * states.shape[-1]:
-                return linear(states.to_mkldnn(), *args[1:]).to_dense()
-        return func(*args, **kwargs or {})
+        if func is not linear or kwargs or not _onednn_can_multiply(*args):
+            return func(*args, **kwargs or {})
+        states, weight, *bias = args
+        if self._packs is not None:
+            weight = self._packs.best_for(weight, states.shape[:-1].numel(), running_call())
+        return onednn_linear(states, weight, *bias)
+
+
+def _onednn_can_multiply(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    operands = [tensor for tensor in (states, weight, bias) if tensor is not None]
+    if not all(map(_is_plain, operands)) or not _suits_onednn(weight):
+        return False
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+        return False
+    if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_contiguous()):
+        return False
+    return states.ndim > 1 and states.shape[-1] == weight.shape[1] and 0 < states.shape[:-1].numel() <= MAX_TOKENS
 
 
 class _HalfWeight(NamedTuple):
@@ -117,10 +167,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    return _is_plain(weight) and weight.numel() >= MIN_WEIGHT_SIZE and weight.is_contiguous()
+    return _is_plain(weight) and weight.ndim == 2 and weight.numel() >= MIN_WEIGHT_SIZE and weight.is_contiguous()
 
 
 @functools.cache
-def _mkl_is_slow() -> bool:
+def mkl_is_known_to_be_slow() -> bool:
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return has_both and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")

@@ -11,14 +11,14 @@ from ..utils.versions import require_version
 from .blocks import entry_for
 from .parsed_map import DeviceMap
 from .places import Spelling, canonical, parse_device, present_device
-from .planned_maps import PlannedMap, for_any_head, with_chunk_of
+from .planned_maps import for_any_head
 from .true_maps import true_map
 
 
 ACCELERATE = "accelerate>=1.16.0"
 
 
-class RewrittenMap(PlannedMap):
+class RewrittenMap(dict):
     """The map to load with. The user finds `as_written` in `hf_device_map`, corrected where it is not true."""
 
     as_written: dict[str, Spelling]
@@ -33,13 +33,13 @@ def prepare_device_map(model: nn.Module, device_map: Mapping[str, Spelling]) -> 
     _require_devices(parsed)
     spellings = set(parsed.written.values())
     if len(spellings) == 1:
-        return with_chunk_of(device_map, {"": spellings.pop()})
+        return {"": spellings.pop()}
     prepared = RewrittenMap(parsed.entries)
     if len(set(prepared.values())) == 1:
         # As on stock, one device that is spelled in two ways gets the hooks, and so an `hf_device_map`.
         prepared.update({entry: _as_spelled(entry, parsed) for entry in prepared})
     prepared.as_written = dict(parsed.written)
-    return with_chunk_of(device_map, prepared)
+    return prepared
 
 
 @contextmanager

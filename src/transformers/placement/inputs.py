@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from . import methods, safety_net, scopes
+from . import cpu_linear, methods, safety_net, scopes
+from .cpu_packs import packs_of
 from .hooks import models_in
 from .method_wrappers import Handler, Method, wrap_computing_methods
 from .nested_tensors import devices_in, moved
@@ -58,6 +59,12 @@ def _call_method(method: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and cpu_linear.has_planned_kernel(model):
+        forward = cpu_linear.with_fast_linear(forward, packs_of(model))
+    return _call_on_its_device(forward, model, *args, **kwargs)
+
+
+def _call_on_its_device(forward: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Does for a model on one device what accelerate's hooks do for a split one. PEFT calls `forward` directly."""
     if MARK not in model.__dict__ or (weight := next(model.parameters(), None)) is None:
         return forward(model, *args, **kwargs)
@@ -74,7 +81,7 @@ def _call_forward(forward: Method, model: nn.Module, /, *args: Any, **kwargs: An
         return forward(model, *args, **kwargs)
 
     if _is_known_to_need_its_inputs_moved(forward):
-        output = _call_forward(forward, model, *moved(args, device), **moved(kwargs, device))
+        output = _call_on_its_device(forward, model, *moved(args, device), **moved(kwargs, device))
     else:
         if model.training:
             model.apply(scopes.cover_checkpoint)

@@ -12,7 +12,6 @@ from .blocks import tied_groups
 from .offload import disk
 from .offload.folders import OwnFolder
 from .parsed_map import DeviceMap
-from .planned_maps import adopt_chunk
 from .relocation import weights_of
 
 
@@ -24,7 +23,6 @@ def offload_loaded(
     expert_cache: int = 0,
 ) -> bool:
     """Returns whether it has placed the model. What it leaves is upstream's to dispatch."""
-    adopt_chunk(model, load_config.device_map)
     device_map = DeviceMap.of(load_config.device_map or {"": "cpu"})
     folder = load_config.disk_offload_folder if "disk" in device_map.entries.values() else None
     placement = moves.placement_for(device_map, folder, offload_pinned, expert_cache)

@@ -13,12 +13,10 @@ from . import formats, targets
 from .compaction import return_freed_memory
 from .dispatch import dispatch, record_map, undispatch, warn_of_cuts
 from .expert_cache import attachment
-from .expert_cache.sizing import cache_settings
 from .hooks import compute_devices, has_offloaded_weights
 from .offload import disk, pinned, pinning
 from .offload.folders import OwnFolder, own_folder
 from .parsed_map import DeviceMap
-from .planned_maps import adopt_chunk, unpacked
 from .relocation import CPU, Relocation, Weight, weights_of
 from .targets import Placement
 
@@ -48,17 +46,14 @@ def set_device_map(
     max_memory: Any,
     offload_folder: Any,
     offload_pinned: Any,
-    expert_cache: Any,
+    expert_cache: int,
 ) -> None:
-    device_map, offload_pinned = unpacked(device_map, offload_pinned)
-    expert_cache, offload_pinned = cache_settings(device_map, offload_pinned, expert_cache)
     attachment.release(model)
     weights = weights_of(model)
     device_map = targets.resolved(model, weights, device_map, max_memory, offload_pinned, expert_cache)
     parsed = DeviceMap.of(device_map)
     folder = own_folder(offload_folder, device_map)
     place(model, weights, placement_for(parsed, folder, offload_pinned, expert_cache), device_map)
-    adopt_chunk(model, device_map)
 
 
 def placement_for(
@@ -79,8 +74,9 @@ def place(model: "PreTrainedModel", weights: list[Weight], placement: Placement,
 
     def finish() -> None:
         device_map = placement.device_map
+        pinning.failures.pop(model, None)
         if placement.pins:
-            device_map = pinning.pin_offloaded(weights, device_map)
+            device_map = pinning.pin_offloaded(model, weights, device_map)
         return_freed_memory(weights)
         undispatch(model)
         if placement.expert_cache:

@@ -3,6 +3,7 @@
 import copy
 import importlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,6 +57,20 @@ def parse_dtype(dtype: Any) -> torch.dtype | None:
     return parsed
 
 
+@dataclass(frozen=True)
+class Unloaded:
+    """A model that `from_pretrained` is about to load. Its class may be remote code."""
+
+    kind: Any
+    config: Any
+    name: str
+    # The folder of an adapter that is loaded with it
+    adapter: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class EmptyModel:
     """
     Attributes:
@@ -76,6 +91,9 @@ class EmptyModel:
             kind = type(source)
             config = copy.deepcopy(source.config)
             dtype = dtype or source.dtype
+        elif isinstance(source, Unloaded):
+            kind = source.kind
+            config = copy.deepcopy(source.config)
         else:
             config = AutoConfig.from_pretrained(source, trust_remote_code=False)
             kind = _model_class(config)

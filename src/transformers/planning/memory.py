@@ -1,9 +1,14 @@
 """Devices and sizes, as people write them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
+from ..placement.choices import Choices, planned_models
 from ..placement.expert_cache.attachment import caches_in
 from ..placement.places import Place, canonical, parse_device
 from ..placement.relocation import weights_of
@@ -21,6 +26,16 @@ def label(device: Place) -> str:
     return "CPU" if device == "cpu" else device
 
 
+def are_here(budgets: Mapping[Place, int]) -> bool:
+    """A GPU that this machine lacks, or a budget that is larger than its GPU, describes another machine."""
+    return all(
+        isinstance(gpu, int)
+        and gpu < torch.cuda.device_count()
+        and budgets[gpu] <= torch.cuda.get_device_properties(gpu).total_memory
+        for gpu in gpus_in(budgets)
+    )
+
+
 def gpus_in(budgets: Mapping[Place, int]) -> list[Place]:
     return [device for device, size in budgets.items() if device not in ("cpu", "disk") and size > 0]
 
@@ -28,10 +43,7 @@ def gpus_in(budgets: Mapping[Place, int]) -> list[Place]:
 def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[Any] = ()) -> dict[Place, int]:
     """`max_memory` may also be text such as "0=24GiB,cpu=64GiB". Without it, `loaded` models count as free memory."""
     if max_memory is None:
-        free = free_memory([weight for model in loaded for weight in weights_of(model)])
-        for cache in (cache for model in loaded for cache in caches_in(model).values()):
-            free[cache.turns.gpu.index] += cache.held_bytes
-        return {canonical(device): _less_margin(device, size) for device, size in free.items()}
+        return {device: _less_margin(device, size) for device, size in free_here(loaded).items()}
     if not isinstance(max_memory, (str, Mapping)):
         raise ValueError(f"`max_memory` must give a size for each device, like {{0: '24GiB'}}, but is {max_memory!r}.")
     budgets: dict[Place, int] = {}
@@ -43,6 +55,37 @@ def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[An
     if not budgets.keys() - {"disk"}:
         raise ValueError("`max_memory` has no device to compute on. Give it a GPU or the CPU.")
     return budgets
+
+
+def free_here(loaded: Sequence[Any] = ()) -> dict[Place, int]:
+    """What `loaded` models hold counts as free. What other planned models will need for their calls does not."""
+    free = free_memory([weight for model in loaded for weight in weights_of(model)])
+    for model in loaded:
+        for gpu, size in held_by_expert_caches(model).items():
+            free[gpu] += size
+    free = {canonical(device): size for device, size in free.items()}
+
+    parts_of_loaded = {module for model in loaded for module in model.modules()}
+    for model, choices in planned_models().items():
+        if model not in parts_of_loaded:
+            for device, size in _still_to_be_taken(model, choices).items():
+                if device in free:
+                    free[device] = max(free[device] - size, 0)
+    return free
+
+
+def _still_to_be_taken(model: nn.Module, choices: Choices) -> Counter[Place]:
+    sizes: Counter[Place] = Counter(choices.room)
+    for gpu, held in held_by_expert_caches(model).items():
+        sizes[gpu] += max((choices.expert_cache or 0) - held, 0)
+    return sizes
+
+
+def held_by_expert_caches(model: nn.Module) -> Counter[Place]:
+    held: Counter[Place] = Counter()
+    for cache in caches_in(model).values():
+        held[cache.turns.gpu.index] += cache.held_bytes
+    return held
 
 
 def _less_margin(device: Place, free: int) -> int:

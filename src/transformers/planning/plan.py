@@ -1,13 +1,19 @@
 """A placement, with the figures that explain it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
+from ..generation.decoding.capabilities.speed import BUS, PAGEABLE_BUS
 from ..placement.blocks import cut_blocks, tied_groups
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place, in_order
+from ..placement.plan_files import choices_in
 from ..placement.planned_maps import PlannedMap
+from ..placement.refusals import No
+from .fast_paths import has_only_cuda_gpus
 from .footprint import Footprint
+from .recipes import Recipe
 from .rendering import render
 from .usage import Layout, Usage
 from .workload import Workload
@@ -16,10 +22,11 @@ from .workload import Workload
 class PlacementPlan:
     """
     Attributes:
-        device_map: For the target's `from_pretrained` or `set_device_map`, which also take the plan itself.
+        device_map: For the target's `from_pretrained` or `set_device_map`, which also take the plan itself. It carries
+            all that the plan chose.
         assistant_device_map: For the draft's, or None without a draft.
-        prefill_chunk_size: The tokens of a prompt in one pass, or None for all. `device_map` carries it to the model.
-        expert_cache: The bytes of the main GPU for a cache of experts, or None. `device_map` carries it too.
+        prefill_chunk_size: The tokens of a prompt in one pass, or None for all.
+        expert_cache: The bytes of the main GPU for a cache of experts, or None.
     """
 
     def __init__(
@@ -33,6 +40,9 @@ class PlacementPlan:
         suggested_chunk: int | None = None,
         notes: Sequence[str] = (),
         expert_cache: int = 0,
+        may_pin: bool = False,
+        left_off: Mapping[str, No] | None = None,
+        recipe: Recipe | None = None,
     ) -> None:
         written = DeviceMap.of(device_map.written)
         layout = Layout(target, device_map)
@@ -42,8 +52,6 @@ class PlacementPlan:
         self.prefill_chunk_size = workload.prefill_chunk_size
         self.expert_cache = expert_cache or None
         self.device_map = PlannedMap(written.entries)
-        self.device_map.expert_cache = self.expert_cache
-        self.device_map.prefill_chunk_size = self.prefill_chunk_size
         self.device_map.last_device = layout.computes_on(last_weight)
 
         usage = layout.usage(workload, is_cached=bool(expert_cache))
@@ -76,18 +84,24 @@ class PlacementPlan:
             "prefill_chunk_size": workload.prefill_chunk_size,
             "use_cuda_graph": workload.is_replayed,
             "suggested_prefill_chunk_size": suggested_chunk,
-            "offload_pinned": False,  # no plan depends on it, and a cache of experts turns it on by itself
+            "offload_pinned": bool(expert_cache) or (may_pin and can_pin and has_only_cuda_gpus()),
             "expert_cache": self.expert_cache,
             "expert_cache_hit_rate": hit_rate,
             "offloaded_bytes_per_token": sum(fetched.values()),
             "disk_bytes_per_token": fetched["disk"],
             "can_pin": can_pin,
+            "bus": _bus_of(layout.main, budgets),
+            "last_device": self.device_map.last_device,
             "devices": devices,
             "crossings": crossings,
             "cut_blocks": list(cut_blocks(target.model, device_map.entries)),
             "tied_apart": [names for names in tied_groups(target.model) if _are_apart(names, written)],
             "notes": [*target.empty.quantization.notes, *draft_notes, *notes],
+            "left_off": {name: asdict(no) for name, no in (left_off or {}).items()},
+            "python": recipe.python if recipe else [],
+            "commands": recipe.commands if recipe else [],
         }
+        self.device_map.choices = replace(choices_in(self.to_dict()), left_off=dict(left_off or {}))
 
     def free(self) -> dict[Place, int]:
         """The bytes that are left on each device. Less than 0 where it overflows."""
@@ -99,6 +113,11 @@ class PlacementPlan:
 
     def __repr__(self) -> str:
         return render(self.to_dict())
+
+
+def _bus_of(main: Place, budgets: Mapping[Place, int]) -> dict[str, Any]:
+    """In bytes a second: what `transformers doctor` has measured for that GPU, or else those of PCIe 4 x16."""
+    return {"pinned": BUS, "pageable": PAGEABLE_BUS, "is_measured": False}
 
 
 def _device_rows(

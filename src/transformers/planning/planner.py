@@ -1,25 +1,35 @@
 """Plans a target and its draft together."""
 
+import inspect
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..generation.configuration_utils import GenerationConfig
+from ..placement.choices import REPLAY
 from ..placement.expert_cache.sizing import cache_size
 from ..placement.parsed_map import DeviceMap
+from ..placement.places import Place
 from ..placement.planned_maps import PlannedMap
+from ..placement.refusals import No
 from ..utils import requires_backends
 from . import caching
 from .arranging import Arrangement, Arranger, Budgets, first_that_fits
 from .chunking import with_smaller_chunks
 from .empty_model import parse_dtype
+from .fast_paths import with_replay
 from .footprint import Footprint
 from .memory import budgets_from, gpus_in
 from .packing import Packer
 from .plan import PlacementPlan
 from .reasons import notes_on, shortfall
+from .recipes import Recipe, recipe_for
 from .workload import Workload
+
+
+MAX_LENGTH = 4096
 
 
 def plan_placement(
@@ -27,14 +37,15 @@ def plan_placement(
     assistant: Any = None,
     max_memory: Mapping[Any, Any] | str | None = None,
     batch_size: int = 1,
-    max_length: int = 4096,
+    max_length: int = MAX_LENGTH,
     *,
     num_beams: int = 1,
     dtype: Any = None,
     quantization_config: Any = None,
     device_map: Mapping[str, Any] | None = None,
     prefill_chunk_size: int | None = None,
-    use_cuda_graph: bool = False,
+    use_cuda_graph: bool | None = None,
+    offload_pinned: bool | None = None,
     expert_cache: int | str | None = None,
 ) -> PlacementPlan:
     """
@@ -62,9 +73,12 @@ def plan_placement(
             A map of your own for the target, to be explained in place of a planned one.
         prefill_chunk_size (`int`, *optional*):
             A long prompt is read in passes of this many tokens. By default it is read whole, unless its pass does not
-            fit. A model that is loaded with the plan gets this setting in its `generation_config`.
-        use_cuda_graph (`bool`, *optional*, defaults to `False`):
-            What you will pass to `generate()`, so that there is room for the static cache and the graphs.
+            fit. A model that is loaded with the plan does that by itself.
+        use_cuda_graph (`bool`, *optional*):
+            Whether decoding steps are replayed, with room for the static cache and the graphs. By default they are,
+            unless that room would push the model off the GPUs.
+        offload_pinned (`bool`, *optional*):
+            Whether the weights in RAM are pinned. By default they are.
         expert_cache (`int` or `str`, *optional*):
             The size of the cache of experts, or 0 for none. By default, a mixture that does not fit on the GPUs gets
             what is spare, if the RAM can hold its experts.
@@ -73,18 +87,24 @@ def plan_placement(
         A plan with `device_map` and `assistant_device_map` for `from_pretrained`. Print it to see the reasons.
     """
     requires_backends(plan_placement, ["accelerate"])
-    if prefill_chunk_size is None and isinstance(device_map, PlannedMap):
-        prefill_chunk_size = device_map.prefill_chunk_size
-    if expert_cache is None and isinstance(device_map, PlannedMap):
-        expert_cache = device_map.expert_cache
+    given = _not_at_their_defaults(locals())
+    if isinstance(device_map, PlannedMap):
+        carried = device_map.choices
+        prefill_chunk_size = carried.prefill_chunk_size if prefill_chunk_size is None else prefill_chunk_size
+        use_cuda_graph = carried.use_cuda_graph if use_cuda_graph is None else use_cuda_graph
+        if offload_pinned is not False:
+            offload_pinned = offload_pinned or carried.offload_pinned
+            expert_cache = carried.expert_cache if expert_cache is None else expert_cache
+    if offload_pinned is False and expert_cache is None:  # a cache would pin
+        expert_cache = 0
     cache_bytes = cache_size(expert_cache)
     _require_count("batch_size", batch_size)
     _require_count("max_length", max_length)
     _require_count("num_beams", num_beams)
     if prefill_chunk_size is not None:
         _require_count("prefill_chunk_size", prefill_chunk_size)
-    if use_cuda_graph not in (True, False, None):
-        raise ValueError(f"`use_cuda_graph` must be True or False, but is {use_cuda_graph!r}.")
+    _require_switch("use_cuda_graph", use_cuda_graph)
+    _require_switch("offload_pinned", offload_pinned)
 
     loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
     budgets = budgets_from(max_memory, loaded)
@@ -107,8 +127,46 @@ def plan_placement(
         is_replayed=bool(use_cuda_graph) and on_gpu and num_beams == 1,
     )
     if device_map is not None:
-        return _explain(target, draft, budgets, workload, device_map, cache_bytes)
-    return _plan(target, draft, budgets, workload, None if expert_cache is None else cache_bytes)
+        return _explain(target, draft, budgets, workload, device_map, cache_bytes, bool(offload_pinned))
+    wishes = _Wishes(None if expert_cache is None else cache_bytes, offload_pinned is not False, use_cuda_graph)
+    if isinstance(max_memory, Mapping):  # its keys may be devices of torch's
+        given["max_memory"] = dict(zip(budgets, map(_as_written, max_memory.values())))
+    recipe = recipe_for(target, draft, given, is_loaded=isinstance(name_or_path, nn.Module))
+    return _plan(target, draft, budgets, workload, wishes, recipe)
+
+
+def left_beside_draft(
+    draft: Any, draft_map: Mapping[str, Any], budgets: Budgets, max_length: int, dtype: Any
+) -> dict[Place, int]:
+    """The budgets for a target whose draft the user has placed."""
+    plan = plan_placement(draft, None, budgets, max_length=max_length, dtype=dtype, device_map=draft_map)
+    free = plan.free()
+    if min(free[device] for device in budgets) < 0:
+        raise ValueError(f"The draft {draft} does not fit where it is put.")
+    return {device: free[device] for device in budgets}
+
+
+class _Wishes(NamedTuple):
+    """None leaves a choice to the planner."""
+
+    expert_cache: int | None
+    may_pin: bool
+    use_cuda_graph: bool | None
+
+
+def _not_at_their_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the settings of `plan_placement`."""
+    parameters = list(inspect.signature(plan_placement).parameters.values())[2:]
+    return {each.name: arguments[each.name] for each in parameters if arguments[each.name] != each.default}
+
+
+def _as_written(size: Any) -> int | str:
+    return size if isinstance(size, str) else int(size)
+
+
+def _require_switch(name: str, value: object) -> None:
+    if value not in (True, False, None):
+        raise ValueError(f"`{name}` must be True or False, but is {value!r}.")
 
 
 def _require_count(name: str, value: object) -> None:
@@ -117,14 +175,24 @@ def _require_count(name: str, value: object) -> None:
 
 
 def _plan(
-    target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload, expert_cache: int | None
+    target: Footprint, draft: Footprint | None, budgets: Budgets, workload: Workload, wishes: _Wishes, recipe: Recipe
 ) -> PlacementPlan:
-    """Chooses the maps. If `expert_cache` is None, it also chooses the size of the cache of experts."""
+    """Chooses the maps, and all that `wishes` leave open."""
     arranger = Arranger(target, draft)
     best = arranger.best(budgets, workload)
     if best is None:
         raise ValueError(shortfall(arranger, budgets, workload))
 
+    left_off = {}
+    if wishes.use_cuda_graph is None:
+        replayed = with_replay(best, arranger, budgets, workload, wishes.may_pin)
+        if isinstance(replayed, No):
+            left_off[REPLAY] = replayed
+        else:
+            best = replayed
+            workload = replace(workload, is_replayed=True)
+
+    expert_cache = wishes.expert_cache
     if expert_cache is None:
         best, expert_cache = caching.in_place_of_whole_layers(best, arranger, budgets)
     else:
@@ -146,6 +214,9 @@ def _plan(
         suggested_chunk=_chunk_that_avoids_offloading(best, arranger, budgets, workload),
         notes=list(notes_on(best, arranger, budgets, workload)),
         expert_cache=expert_cache,
+        may_pin=wishes.may_pin,
+        left_off=left_off,
+        recipe=recipe,
     )
 
 
@@ -170,13 +241,14 @@ def _explain(
     workload: Workload,
     device_map: Any,
     expert_cache: int,
+    may_pin: bool,
 ) -> PlacementPlan:
     """Makes a plan of the user's own map for the target."""
     if not isinstance(device_map, Mapping) or not device_map:
         raise ValueError('A device map must give a device for each module, like {"model": 0, "lm_head": 1}.')
     parsed = DeviceMap.parse(target.model, device_map)
     expert_cache = caching.usable_size(expert_cache, target, parsed)
-    plan = PlacementPlan(target, parsed, None, None, budgets, workload, expert_cache=expert_cache)
+    plan = PlacementPlan(target, parsed, None, None, budgets, workload, expert_cache=expert_cache, may_pin=may_pin)
     if draft is None:
         return plan
     # The draft goes where the map leaves the most room, on a GPU if it fits on one.
@@ -185,4 +257,6 @@ def _explain(
     devices = list(budgets.keys() - {"disk"})
     gpus_with_room = [device for device in devices if device != "cpu" and free[device] >= draft_size]
     host = max(gpus_with_room or devices, key=lambda device: free[device])
-    return PlacementPlan(target, parsed, draft, {"": host}, budgets, workload, expert_cache=expert_cache)
+    return PlacementPlan(
+        target, parsed, draft, {"": host}, budgets, workload, expert_cache=expert_cache, may_pin=may_pin
+    )

@@ -12,7 +12,7 @@ from . import quantized
 from .bnb_sizes import bnb_sizes, has_quantized_experts, is_fused_experts
 from .checkpoints import tensor_names
 from .matrices import PackedSize
-from .memory import gpus_in
+from .memory import are_here, gpus_in
 
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Quantization:
         if budgets is not None and not gpus_in(budgets):
             self.notes.append("Without a GPU, FP8 weights are unpacked, so the plan is for that size.")
             return False
-        if budgets is None or not _are_here(budgets):
+        if budgets is None or not are_here(budgets):
             self.notes.append(
                 "The GPU is taken to have compute capability 8.9 or more. An older one unpacks FP8 weights, "
                 "and then needs up to twice the room for them."
@@ -131,13 +131,3 @@ def _settings_of(config: Any) -> dict[str, Any]:
 def _is_like(weight: nn.Parameter, name: str, model: nn.Module, experts: set[str]) -> bool:
     """Whether a loaded weight is one of `experts`, and is as the unquantized `model` has it."""
     return name in experts and weight.is_floating_point() and weight.shape == model.get_parameter(name).shape
-
-
-def _are_here(budgets: Mapping[Place, int]) -> bool:
-    """A GPU that this machine lacks, or a budget that is larger than its GPU, describes another machine."""
-    return all(
-        isinstance(gpu, int)
-        and gpu < torch.cuda.device_count()
-        and budgets[gpu] <= torch.cuda.get_device_properties(gpu).total_memory
-        for gpu in gpus_in(budgets)
-    )

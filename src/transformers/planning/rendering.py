@@ -2,23 +2,19 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..placement.sizes import format_size
 from .memory import label
+from .speeds import DISK, computes_on_gpu, fetching_seconds
 
 
 BAR_WIDTH = 40
 TEXT_WIDTH = 100
 INDENT = " " * 7
 MARKS = {"weights": "#", "expert_cache": "*", "cache": "=", "working": "-"}
-# In bytes a second: PCIe 4 x16 and an NVMe drive
-BUS = 25e9
-DISK = 3e9
-# A copy from pageable memory reaches a ninth of the bus's speed.
-PAGEABLE_SHARE = 1 / 9
 
 
 def render(plan: dict[str, Any]) -> str:
@@ -33,12 +29,19 @@ def render(plan: dict[str, Any]) -> str:
     chunk = plan["suggested_prefill_chunk_size"]
     if chunk and chunk != plan["prefill_chunk_size"]:
         lines += ["", f"Only the prompt's pass does not fit. With prefill_chunk_size={chunk}, nothing is offloaded."]
+    if computes_on_gpu(plan):
+        for name, no in plan["left_off"].items():
+            lines += ["", textwrap.fill(f"It does without {name}: {no['reason']}. {no['cure']}.", TEXT_WIDTH)]
     for note in plan["notes"]:
         lines += ["", textwrap.fill(note, TEXT_WIDTH, break_on_hyphens=False)]
 
     problems = [f"  {problem}" for problem in _problems(plan)]
     if problems:
         lines += ["", "Problems:", *problems]
+    if plan["python"]:
+        lines += ["", "To use it:", *(f"  {line}" for line in plan["python"])]
+    if plan["commands"]:
+        lines += ["", "To serve with it:", *(f"  {line}" for line in plan["commands"])]
     return "\n".join(lines)
 
 
@@ -71,7 +74,7 @@ def _crossings(crossings: list[dict[str, Any]]) -> Iterator[str]:
 def _problems(plan: dict[str, Any]) -> Iterator[str]:
     """Lists what is wrong with the map."""
     if plan["cut_blocks"]:
-        yield f"The map cuts through {_ranges(plan['cut_blocks'])}."
+        yield f"The map cuts through {ranges(plan['cut_blocks'])}."
     for names in plan["tied_apart"]:
         yield f"Tied weights are apart, and will share one device: {', '.join(names)}."
     for row in plan["devices"]:
@@ -89,51 +92,56 @@ def _offloading_cost(plan: dict[str, Any]) -> Iterator[str]:
     if plan["expert_cache"]:
         yield f"That assumes a hit rate of {plan['expert_cache_hit_rate']:.0%} in the cache of experts."
 
-    uses_gpu = any(isinstance(row["device"], int) and row["weights"] for row in plan["devices"])
-    if not uses_gpu:
+    if not computes_on_gpu(plan):
         yield f"At {DISK / 1e9:.0f} GB/s from disk, that allows at most {DISK / total:,.1f} tokens/s."
         return
 
-    pageable_bandwidth = BUS * PAGEABLE_SHARE
-    disk_seconds = from_disk / min(DISK, pageable_bandwidth)
-    pageable_speed = 1 / (from_ram / pageable_bandwidth + disk_seconds)
-    pinned_speed = 1 / (from_ram / BUS + disk_seconds)
-    yield f"On a bus of {BUS / 1e9:.0f} GB/s (PCIe 4 x16), that allows at most:"
+    pageable_speed = 1 / fetching_seconds(plan, is_pinned=False)
+    pinned_speed = 1 / fetching_seconds(plan, is_pinned=True)
+    bus = plan["bus"]
+    origin = "measured here" if bus["is_measured"] else "PCIe 4 x16"
+    yield f"On a bus of {bus['pinned'] / 1e9:.0f} GB/s ({origin}), that allows at most:"
     if plan["expert_cache"]:
         yield f"  {pinned_speed:,.1f} tokens/s with expert_cache={plan['expert_cache']}, which the plan's map carries"
         return
     yield f"  {pageable_speed:,.1f} tokens/s through hooks"
     yield f"  {pinned_speed:,.1f} tokens/s with offload_pinned=True"
-    if plan["can_pin"] and from_ram > 0:
+    if plan["offload_pinned"]:
+        yield "The plan pins them."
+    elif plan["can_pin"] and from_ram > 0:
         yield "The RAM allows it: pass offload_pinned=True."
 
 
 def _device(row: dict[str, Any], assistant: str | None) -> Iterator[str]:
     """Shows one device: a bar of its memory, the bar's legend, and the modules on it."""
     used = row["budget"] - row["free"]
-    yield f"{label(row['device']):<6} [{_bar(row, used)}] {format_size(used)} of {format_size(row['budget'])}"
+    drawn = bar(row, MARKS, max(row["budget"], used))
+    yield f"{label(row['device']):<6} [{drawn}] {format_size(used)} of {format_size(row['budget'])}"
     if not used:
         return
     yield INDENT + _legend(row)
 
     contents = []
-    if modules := _ranges(row["modules"]):
+    if modules := ranges(row["modules"]):
         contents.append(modules)
     if row["assistant"]:
         contents.append(f"the draft, {assistant}")
-    text = "; ".join(contents)
-    yield textwrap.fill(text, TEXT_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False)
+    yield indented("; ".join(contents))
 
 
-def _bar(row: dict[str, Any], used: int) -> str:
+def indented(text: str, first: str = INDENT) -> str:
+    """Wraps `text` below a device's bar. `first` starts its first line."""
+    return textwrap.fill(text, TEXT_WIDTH, initial_indent=first, subsequent_indent=INDENT, break_on_hyphens=False)
+
+
+def bar(sizes: Mapping[str, Any], marks: Mapping[str, str], full: int) -> str:
     """Draws each use of memory with its mark, and what is free with dots."""
-    full = max(row["budget"], used, 1)
-    bar = ""
+    drawn = ""
     filled = 0
-    for name, mark in MARKS.items():
-        filled += row[name]
-        bar = bar.ljust(round(BAR_WIDTH * filled / full), mark)
-    return bar.ljust(BAR_WIDTH, ".")
+    for name, mark in marks.items():
+        filled += sizes[name]
+        drawn = drawn.ljust(round(BAR_WIDTH * filled / max(full, 1)), mark)
+    return drawn.ljust(BAR_WIDTH, ".")
 
 
 def _legend(row: dict[str, Any]) -> str:
@@ -165,7 +173,7 @@ class _Range:
         return f"{self.prefix}{self.first}-{self.last}{self.suffix}"
 
 
-def _ranges(names: list[str]) -> str:
+def ranges(names: list[str]) -> str:
     """Writes `layers.0, layers.1, layers.2` as `layers.0-2`, and likewise `layers.0-2.mlp.experts`."""
     entries: list[_Range | str] = []
     for name in names:

@@ -60,7 +60,10 @@ class ServedDraft:
         if self.model is not None and self.tokenizer is None:
             return {"assistant_model": self.model}
         if self.model is not None:
-            logger.warning("Continuous batching goes without `--assistant-model`: it has another tokenizer.")
+            logger.warning(
+                "Continuous batching goes without `--assistant-model`: it has another tokenizer. Use a draft of "
+                "the model's family."
+            )
         return {"prompt_lookup_num_tokens": LOOKUP_TOKENS} if self.is_on else {}
 
     @staticmethod

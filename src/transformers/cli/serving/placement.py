@@ -4,14 +4,18 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ...placement.parsed_map import DeviceMap, main_among
 from ...placement.places import Place
+from ...planning.checked import budgets_here, default_length, plan_here
 from ...planning.empty_model import GENERATING, EmptyModel
-from ...planning.planner import plan_placement
+from ...planning.plan import PlacementPlan
+from ...planning.planner import left_beside_draft, plan_placement
+from ...planning.requests import PLANNED
 from ...utils import CONFIG_NAME, cached_file, logging
 from ..options import OptionError, blaming
 from ..serve_flags import Flags
@@ -52,6 +56,7 @@ class Placement:
         self.budgets = flags.budgets()
         self.expert_cache = flags.cache_size()
         self.device_map, self.draft_map = flags.maps(loader.device)
+        self.is_planned = self.device_map == PLANNED
         self.draft_flag = f"--assistant-model {flags.assistant_model}"
         self.map_flag = f"--device-map {flags.device_map}"
 
@@ -94,7 +99,7 @@ class Placement:
             require_language_model(model.config)
             require_fit(model, None)
         except ValueError as error:
-            logger.warning(f"{model_id} is served without `--prompt-lookup`: {error}")
+            logger.warning(f"{model_id} is served without `--prompt-lookup`: {error} Leave that flag out for it.")
             return ServedDraft()
         return ServedDraft(is_seeded=self.state.seed is not None, looks_up=True)
 
@@ -147,7 +152,8 @@ class Placement:
                 require_language_model(config)
                 if target is not None and empty_draft is not None:
                     require_fit(target, empty_draft)
-        self._choose_maps(model_id, draft_id)
+        if self.budgets:
+            self._choose_maps(model_id, draft_id, may_use_gpus=False)
 
     def _check_map(
         self, model: "PreTrainedModel | None", device_map: dict[str, Place] | str | None, flag: str
@@ -156,37 +162,47 @@ class Placement:
             with blaming(flag):
                 DeviceMap.parse(model, device_map)
 
-    def _choose_maps(self, model_id: str, draft_id: str | None) -> _Maps:
-        """Plans the maps if there are budgets and the planner knows both models. Otherwise the flags' maps stand."""
+    def _choose_maps(self, model_id: str, draft_id: str | None, may_use_gpus: bool = True) -> _Maps:
+        """Plans the maps if the flags ask for that and the planner knows both models. Otherwise theirs stand."""
         unplanned = _Maps(self.device_map, self.draft_map, self.budgets)
-        if not self.budgets or self.device_map != "auto":
+        if not self.is_planned and (not self.budgets or self.device_map != "auto"):
             return unplanned
         target = _plannable(self.loader, model_id)
         draft = _plannable(self.loader, draft_id) if draft_id else None
         if target is None or (draft_id and draft is None):
             return unplanned
 
-        budgets = self._beside_prefixes(self.budgets)
-        settings = {"dtype": self.loader.dtype, "use_cuda_graph": self.flags.use_cuda_graph}
-        if self.state.max_model_len is not None:
-            settings["max_length"] = self.state.max_model_len
         try:
-            if draft and self.draft_map:
-                # The draft has its place, so the target is planned alone in the memory that is left.
-                free = plan_placement(draft, None, budgets, device_map=self.draft_map, **settings).free()
-                budgets = {device: free[device] for device in budgets}
-                if min(budgets.values()) < 0:
-                    raise ValueError(f"{draft_id} does not fit where --assistant-device puts it.")
-                draft = None
-            settings["quantization_config"] = self.loader.get_quantization_config()
-            settings["expert_cache"] = self.expert_cache
-            plan = plan_placement(target, draft, budgets, **settings)
+            plan = self._plan(target, draft, _config(self.loader, model_id), may_use_gpus)
         except ValueError as error:
             message = str(error).replace("max_length=", "--max-model-len ")
-            raise OptionError(f"--max-memory: {message}") from error
-        if "cpu" in budgets and self.flags.prefix_cache is None:
+            raise OptionError(f"{'--max-memory' if self.budgets else '--device planned'}: {message}") from error
+        if "cpu" in plan.free() and self.flags.prefix_cache is None:
             self.state.prefix_cache_size = max(min(self.flags.prefix_cache_size(), plan.free()["cpu"]), 0)
         return _Maps(plan.device_map, self.draft_map or plan.assistant_device_map, budgets=None)
+
+    def _plan(self, target: str, draft: str | None, config: "PreTrainedConfig", may_use_gpus: bool) -> PlacementPlan:
+        is_checked = self.is_planned and may_use_gpus
+        budgets = budgets_here(self.budgets, None, []) if is_checked else self.budgets
+        assert budgets is not None
+        budgets = self._beside_prefixes(budgets)
+        max_length = self.state.max_model_len or default_length(config)
+        if draft and self.draft_map:
+            budgets = left_beside_draft(draft, self.draft_map, budgets, max_length, self.loader.dtype)
+            draft = None
+
+        settings = {
+            "max_length": max_length,
+            "dtype": self.loader.dtype,
+            "quantization_config": self.loader.get_quantization_config(),
+            "expert_cache": self.expert_cache,
+            "offload_pinned": self.flags.offload_pinned or None,
+            "use_cuda_graph": (self.flags.use_cuda_graph or None) if self.is_planned else self.flags.use_cuda_graph,
+        }
+        plan = (plan_here if is_checked else plan_placement)(target, draft, budgets, **settings)
+        if not self.is_planned:  # "auto" pins only by a flag, or for a cache of experts
+            plan.device_map.choices = replace(plan.device_map.choices, offload_pinned=False)
+        return plan
 
     def _beside_prefixes(self, budgets: dict[Place, int]) -> dict[Place, int]:
         """A size that the flag gives comes first. The default takes only the RAM that the plan leaves."""
@@ -215,7 +231,9 @@ class Placement:
         except Exception as error:
             if self.is_forced:
                 raise OptionError(f"{self.draft_flag} cannot draft for {model_id}: {error}") from error
-            logger.warning(f"{model_id} is served without the draft: {error}")
+            logger.warning(
+                f"{model_id} is served without the draft: {error} Serve it apart, with a draft that suits it."
+            )
 
 
 @functools.lru_cache(maxsize=4)

@@ -27,7 +27,10 @@ def without_impossible_graphs(model: nn.Module, config: Any) -> Any:
         return config
     asks_by_padding = config.q_padding_interval_size or config.kv_padding_interval_size
     if any(config.cuda_graph_booleans) or (config.use_cuda_graph is None and asks_by_padding):
-        logger.warning(f"`use_cuda_graph` is ignored for continuous batching with {type(model).__name__}: {reason}.")
+        logger.warning(
+            f"`use_cuda_graph` is ignored for continuous batching with {type(model).__name__}: {reason}. Leave it "
+            "out, or call `generate()`, which replays a split or pinned model."
+        )
     config = copy.copy(config)
     config.use_cuda_graph = False
     return config

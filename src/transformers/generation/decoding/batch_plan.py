@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...placement.hooks import compute_devices
 from ...placement.module_views import unwrapped
+from ...placement.refusals import No
 from ...utils import logging
 from ..configuration_utils import ContinuousBatchingConfig, GenerationConfig
 from .capabilities.blocks import obstacle_to_blocks
 from .capabilities.vocabulary import shares_vocabulary
-from .plan import No
 from .proposers.paged_runner import obstacle_to_paging
 from .runners.limits import first_rescaling
 from .settings import LENGTH, SCHEDULE, THRESHOLD, DraftSettings, draft_settings, note_call_settings
@@ -67,10 +67,10 @@ def plan_batches(
     note_call_settings(config, options)
     settings = draft_settings(config, draft)
     if no := _against_drafts(model, batching):
-        logger.warning(f"Continuous batching goes without a draft: {no.reason}. {no.cure}.")
+        logger.warning(f"Continuous batching goes without a draft: {no}")
         return None
     if draft is not None and (no := _against_the_model(model, draft)):
-        logger.warning(f"Continuous batching goes without `assistant_model`: {no.reason}. {no.cure}.")
+        logger.warning(f"Continuous batching goes without `assistant_model`: {no}")
         draft = None
     if draft is None:
         return BatchPlan(None, settings, ()) if settings.lookup_tokens else None
@@ -78,8 +78,8 @@ def plan_batches(
 
 
 def _against_drafts(model: "PreTrainedModel", batching: ContinuousBatchingConfig | None) -> No | None:
-    if found := obstacle_to_blocks(model):
-        return No(found.reason, found.cure)
+    if no := obstacle_to_blocks(model):
+        return no
     if batching is not None and batching.use_async_batching:
         return No("asynchronous batching has one token in flight", "Leave `use_async_batching` out")
     if getattr(model, "_device_mesh", None) is not None:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ...placement.call_record import current_record
+from ...placement.refusals import No
 from ...utils import ModelOutput, logging
 from ..configuration_utils import GenerationConfig, GenerationMode
 from ..originals import is_from_library, is_original
@@ -26,7 +28,7 @@ def decode_with_draft(call: Call) -> Tensor | ModelOutput | None:
     if plan is None:
         _warn_of_what_upstreams_loop_lacks(call)
         return None
-    _warn_of_refusals(call, plan)
+    _report_decisions(call, plan)
     return GenerateEngine(call, plan).run()
 
 
@@ -35,7 +37,7 @@ def decode_replayed(call: Call) -> Tensor | ModelOutput | None:
     if call.config.is_assistant:
         return None
     plan = plan_plain_call(call)
-    _warn_of_refusals(call, plan)
+    _report_decisions(call, plan)
     return GenerateEngine(call, plan).run() if plan.uses(Feature.TARGET_REPLAY) else None
 
 
@@ -49,39 +51,42 @@ def check_replay(
     if not value:
         return
     if custom_generate is not None or (is_from_library(model._sample) and not is_original(model._sample)):
-        obstacles.warn(model, "the call has a decoding loop of its own")
+        no = No("the call has a decoding loop of its own", obstacles.LEAVE_IT_OFF)
+        obstacles.step_aside(model, no, current_record())
     elif mode not in REPLAYED_MODES:
         name = "beams" if config.num_beams > 1 else mode.value
-        obstacles.warn(model, f"only greedy and sampled decoding are replayed, not {name}")
+        no = No(f"only greedy and sampled decoding are replayed, not {name}", "Use one of those")
+        obstacles.step_aside(model, no, current_record())
 
 
-def _warn_of_refusals(call: Call, plan: DecodePlan) -> None:
-    """Of those features that the user has asked for."""
+def _report_decisions(call: Call, plan: DecodePlan) -> None:
+    """Records all, and warns of the refused features that the user has asked for."""
+    record = current_record()
+    record.decisions |= {feature.value: no for feature, no in plan.decisions.items()}
     name = type(call.model).__name__
     if no := plan.decisions.get(Feature.DRAFT):
-        logger.warning_once(f"{name} decodes without the draft, which would change its text: {no.reason}. {no.cure}.")
+        logger.warning_once(f"{name} decodes without the draft, which would change its text: {no}")
     if no := plan.decisions.get(Feature.TARGET_REPLAY):
-        obstacles.warn(call.model, no.reason)
+        obstacles.step_aside(call.model, no, record)
     no = plan.decisions.get(Feature.DRAFT_REPLAY)
     if no and (plan.kind is not DraftKind.GENERATOR or plan.uses(Feature.TARGET_REPLAY)):
-        obstacles.warn(plan.draft_model or call.model, no.reason)
+        obstacles.step_aside(plan.draft_model or call.draft_model or call.model, no, record)
     if no := plan.decisions.get(Feature.OVERLAP):
-        logger.warning_once(
-            f"`assistant_overlap` is ignored, and the draft takes turns with the target: {no.reason}. {no.cure}."
-        )
+        logger.warning_once(f"`assistant_overlap` is ignored, and the draft takes turns with the target: {no}")
     if (no := plan.decisions.get(Feature.LOOKUP)) and call.config.prompt_lookup_num_tokens:
-        logger.warning_once(f"`prompt_lookup_num_tokens` is ignored: {no.reason}. {no.cure}.")
+        logger.warning_once(f"`prompt_lookup_num_tokens` is ignored: {no}")
 
 
 def _warn_of_what_upstreams_loop_lacks(call: Call) -> None:
+    record = current_record()
+    reason = "a candidate generator or `_speculative_sampling` is patched, so the call runs upstream's own loop"
+    no = No(reason, "Remove the patch")
+    record.decisions |= {Feature.DRAFT.value: None, Feature.TARGET_REPLAY.value: no}
     asked = {
         "assistant_cache": call.draft_cache is not None,
         "assistant_overlap": getattr(call.config, "assistant_overlap", None),
-        "use_cuda_graph": getattr(call.config, "use_cuda_graph", None),
+        "use_cuda_graph": getattr(call.config, "use_cuda_graph", None) and not record.replay_is_planned,
     }
     for name, is_asked in asked.items():
         if is_asked:
-            logger.warning_once(
-                f"`{name}` is ignored: a candidate generator or `_speculative_sampling` is patched, so the call runs "
-                "upstream's own loop. Remove the patch."
-            )
+            logger.warning_once(f"`{name}` is ignored: {no}")

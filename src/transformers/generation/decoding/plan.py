@@ -6,12 +6,14 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from ...placement import cpu_linear
+from ...placement.choices import CPU_KERNEL, REPLAY
 from ...placement.module_views import unwrapped
+from ...placement.refusals import NO_CURE_NEEDED, No
 from ..configuration_utils import GenerationConfig
 from . import extensions, ranks
 from .capabilities.blocks import obstacle_to_blocks
 from .capabilities.model_names import Quirk, has_quirk
-from .graphs.obstacles import cache_obstacle, obstacle
+from .graphs.obstacles import DRAFT_REPLAY, LEAVE_IT_OFF, cache_obstacle, obstacle
 from .proposers.draft_runners import asks_to_be_compiled, empty_cache
 from .rules.processors import LENGTH_FREE, STATELESS, all_of
 from .runners.inputs import Inputs
@@ -34,20 +36,14 @@ A_PLAIN_DRAFT = "an `assistant_model` that shares the target's tokenizer and rea
 
 
 class Feature(Enum):
-    DRAFT = "the draft"
+    DRAFT = "draft"
     LOOKUP = "lookup"
-    TARGET_REPLAY = "replay of the target"
-    DRAFT_REPLAY = "replay of the draft"
+    TARGET_REPLAY = REPLAY
+    DRAFT_REPLAY = DRAFT_REPLAY
     OVERLAP = "overlap"
     RAGGED_ROWS = "rows that advance on their own"
-    TARGET_KERNEL = "the target's faster kernel"
-    DRAFT_KERNEL = "the draft's faster kernel"
-
-
-@dataclass(frozen=True)
-class No:
-    reason: str
-    cure: str
+    TARGET_KERNEL = CPU_KERNEL
+    DRAFT_KERNEL = "CPU kernel of the draft"
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ def plan_plain_call(call: Call) -> DecodePlan:
 
 def plan_call(call: Call) -> DecodePlan | None:
     """For a call with a draft. None if it patches upstream's internals, and so belongs in upstream's own loop."""
-    no_draft = _against_the_draft(call)
+    no_draft = obstacle_to_blocks(call.model)
     if no_draft is None and extensions.patches_internals(call):
         return None
     is_users = extensions.has_own_generator(call)
@@ -138,31 +134,24 @@ def _refuse_what_cannot_run(call: Call, kind: DraftKind) -> None:
         raise ValueError("`prompt_lookup_num_tokens` and `max_matching_ngram_size` must be 1 or more.")
 
 
-def _against_the_draft(call: Call) -> No | None:
-    found = obstacle_to_blocks(call.model)
-    return None if found is None else No(found.reason, found.cure)
-
-
 def _against_target_replay(call: Call) -> No | None:
-    if reason := obstacle(call.model):
-        return No(reason, "Change that, or leave `use_cuda_graph` out")
+    if no := obstacle(call.model):
+        return no
     if call.synced_gpus:
         return No("its steps are synchronized with other ranks", "Leave `synced_gpus` off")
     if call.config.output_attentions:
         return No("`output_attentions` would show the unused places of a static cache", "Leave that off")
     if has_quirk(call.model, Quirk.NO_BLOCK_STEPS):
-        return No("it has no static cache", "Leave `use_cuda_graph` out")
+        return No("it has no static cache", LEAVE_IT_OFF)
     if reason := cache_obstacle(call.model_kwargs.get("cache")):
-        return No(reason, "Use the default cache, or leave `use_cuda_graph` out")
+        return No(reason, "Use the default cache, or pass `use_cuda_graph=False`")
     return None
 
 
 def _against_draft_replay(kind: DraftKind, draft: "PreTrainedModel | None") -> No | None:
     if kind is DraftKind.GENERATOR or draft is None:
         return No("a candidate generator is not replayed, only the target", "Use a plain draft model")
-    if reason := obstacle(draft):
-        return No(reason, "Put the draft whole on GPUs, without hooks of your own")
-    return None
+    return obstacle(draft)
 
 
 def _against_overlap(call: Call, kind: DraftKind, draft: "PreTrainedModel | None") -> No | None:
@@ -176,7 +165,7 @@ def _against_overlap(call: Call, kind: DraftKind, draft: "PreTrainedModel | None
 
 
 def _against_a_kernel(reason: str | None) -> No | None:
-    return None if reason is None else No(reason, "None is needed: torch's own kernel runs")
+    return None if reason is None else No(reason, NO_CURE_NEEDED)
 
 
 def _against_the_drafts_kernel(call: Call, kind: DraftKind, draft: "PreTrainedModel", is_compiled: bool) -> No | None:

@@ -106,7 +106,7 @@ def _known_schedule(written: object) -> str:
     if schedule in SCHEDULES:
         return schedule
     # No error, as it is none on stock
-    logger.warning_once(f"`{SCHEDULE}={schedule!r}` is none of {SCHEDULES}: using 'constant'.")
+    logger.warning_once(f"`{SCHEDULE}={schedule!r}` is none of {SCHEDULES}: using 'constant'. Name one of them.")
     return "constant"
 
 

@@ -10,6 +10,7 @@ from ...utils import logging
 from ..hooks import EXPERT_CACHE
 from ..offload.watching import note_change, stop_watching
 from ..parsed_map import DeviceMap
+from ..refusals import No
 from .base import LayerCache, cache_of
 from .layers import ExpertLayer, classes_left_out, expert_layers, experts_among, offloaded_layers
 from .separate import PartCache, SeparateExperts, large_tensors_of
@@ -25,7 +26,8 @@ def attach(model: nn.Module, device_map: DeviceMap, size: int) -> None:
     layers = offloaded_layers(expert_layers(model), device_map)
     if classes := classes_left_out(model, layers, device_map):
         logger.warning(
-            f"`expert_cache` leaves out the experts in {', '.join(sorted(classes))}: it does not know their layout."
+            f"`expert_cache` leaves out the experts in {', '.join(sorted(classes))}: it does not know their layout. "
+            "Put them on the GPU where there is room, or leave them to pinning."
         )
     elif not layers:
         warn_of_no_use()
@@ -36,19 +38,22 @@ def attach(model: nn.Module, device_map: DeviceMap, size: int) -> None:
         else:
             _attach(layer.module, layer.cache_class(turns, slots * layer.expert_size))
 
-    if reason := why_the_host_waits(model):
-        logger.warning_once(f"The host manages the cache of experts, so steps are not replayed: {reason}.")
+    if no := why_the_host_waits(model):
+        logger.warning_once(f"The host manages the cache of experts, so steps are not replayed: {no}")
 
 
 def warn_of_no_use() -> None:
-    logger.warning("`expert_cache` is ignored: the device map offloads no experts from a CUDA GPU.")
+    logger.warning(
+        "`expert_cache` is ignored: the device map offloads no experts from a CUDA GPU. Leave it out, or pass "
+        '`device_map="planned"`, which uses a cache where that helps.'
+    )
 
 
 def caches_in(model: nn.Module) -> dict[nn.Module, LayerCache]:
     return {module: cache for module in model.modules() if (cache := cache_of(module)) is not None}
 
 
-def why_the_host_waits(model: nn.Module) -> str | None:
+def why_the_host_waits(model: nn.Module) -> No | None:
     """It makes the slots, if they are not there yet."""
     reasons = [cache.why_the_host_waits(module) for module, cache in caches_in(model).items()]
     return next(filter(None, reasons), None)

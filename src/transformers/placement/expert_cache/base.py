@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...utils import logging
 from ..hooks import EXPERT_CACHE
+from ..refusals import No
 from ..scopes import without_alignment
 from .turns import Turns
 
@@ -42,7 +43,7 @@ class LayerCache(ABC):
         """Before a pass, in a turn. Forgets what may be stale."""
 
     @abstractmethod
-    def why_the_host_waits(self, module: nn.Module) -> str | None:
+    def why_the_host_waits(self, module: nn.Module) -> No | None:
         """None if a pass never does, so that a graph can hold it."""
 
     @abstractmethod

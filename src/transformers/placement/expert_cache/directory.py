@@ -14,6 +14,8 @@ ABSENT = -1
 class Moves(NamedTuple):
     experts: Tensor  # ABSENT where a slot keeps what it has
     slots: Tensor
+    # How many experts the pass needs, and how many of those had no slot
+    needed_and_missed: Tensor
 
 
 class Directory:
@@ -51,12 +53,14 @@ class Directory:
         uses_of_slots, slots = self._uses.masked_fill(is_needed, torch.inf)[self.expert_in].sort(stable=True)
         slots = slots[:most]
         may_take = uses_of_slots[:most] == -torch.inf
+        is_missed = tokens_of_newcomers > 0
+        needed_and_missed = torch.stack([is_needed, is_missed]).sum(dim=1)
         if may_evict:
-            may_take |= is_needed.sum() <= self.slots
-        is_moving = may_take & (tokens_of_newcomers[:most] > 0)
+            may_take |= needed_and_missed[0] <= self.slots
+        is_moving = may_take & is_missed[:most]
 
         self.expert_in.scatter_(0, slots, newcomers[:most].where(is_moving, self.expert_in[slots]))
-        return Moves(newcomers[:most].masked_fill(~is_moving, ABSENT), slots)
+        return Moves(newcomers[:most].masked_fill(~is_moving, ABSENT), slots, needed_and_missed)
 
     def slots_of(self, ids: Tensor) -> Tensor:
         """ABSENT for an expert that has none."""

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from ..refusals import No, first_line
+
 
 def copy_rows(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:
     """`destination[places] = source[rows]`, but for negative rows. With `rows` on a GPU, the host does not wait."""
@@ -22,18 +24,20 @@ def copy_rows_from_the_host(source: Tensor, rows: Tensor, destination: Tensor, p
 
 
 @functools.cache
-def kernel_obstacle(gpu: torch.device) -> str | None:
+def kernel_obstacle(gpu: torch.device) -> No | None:
     """Why the kernel cannot be used on `gpu`, as a trial shows, or None."""
     source = torch.arange(6, device=gpu).view(3, 2)
     destination = torch.zeros_like(source)
     try:
         copy_rows(source, torch.tensor([2, -1], device=gpu), destination, torch.arange(2, device=gpu))
     except ImportError:
-        return "Triton is not installed (pip install triton)"
+        return No("Triton is not installed", "Run `pip install triton`")
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows
-        first_line = str(error).strip().partition("\n")[0]
-        return f"Triton failed with {type(error).__name__}: {first_line}"
-    return None if destination.tolist() == [[4, 5], [0, 0], [0, 0]] else "Triton's kernel gave a wrong result"
+        reason = f"Triton failed with {type(error).__name__}: {first_line(error)}"
+        return No(reason, "Install a C compiler, and the Triton that came with your torch")
+    if destination.tolist() != [[4, 5], [0, 0], [0, 0]]:
+        return No("Triton's kernel gave a wrong result", "Report it, with the table of `transformers doctor`")
+    return None
 
 
 def _copy_rows_with_triton(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:

@@ -16,8 +16,10 @@ from ..formats.wrappers import inner_tensors, is_wrapper, rebuilt
 from ..offload.fetching import FetchOperands
 from ..offload.views import FetchedView
 from ..offload.watching import WATCH, stamp_of, values_of
+from ..refusals import No
 from .base import Forward, LayerCache, view_with
 from .directory import ABSENT, Directory
+from .tally import Counts, Tally
 from .turns import Turns
 
 
@@ -34,6 +36,7 @@ class SeparateExperts:
         self._top_k = top_k
         self._expert_size = expert_size
         self._may_evict = True
+        self._used_in_pass: set[int] = set()
         with torch.inference_mode(False):
             self._directory = Directory(experts, slots, torch.device("cpu"))
         self._copies: dict[int, dict[str, _Copy]] = defaultdict(dict)
@@ -43,6 +46,7 @@ class SeparateExperts:
 
     def note_pass(self, block: nn.Module, args: tuple) -> None:
         """The block's forward pre-hook. A pass that may need more experts than there are slots evicts none."""
+        self._used_in_pass.clear()
         if args and isinstance(args[0], Tensor):
             pairs = self._top_k * args[0].shape[:-1].numel()
             self._may_evict = pairs <= self._directory.slots
@@ -55,7 +59,7 @@ class SeparateExperts:
     def release(self) -> None:
         self._copies.clear()
 
-    def copies_of(self, expert: int, weights: dict[str, Tensor], gpu: torch.device) -> dict[str, Tensor]:
+    def copies_of(self, expert: int, weights: dict[str, Tensor], gpu: torch.device, tally: Tally) -> dict[str, Tensor]:
         """For some of an expert's tensors, by their names in it."""
         ids = torch.tensor([expert], device="cpu")
         self._directory.admit(ids, self._may_evict)
@@ -64,6 +68,7 @@ class SeparateExperts:
         kept = {} if self._directory.slots_of(ids).item() == ABSENT else self._copies[expert]
 
         copies = {}
+        fetched_bytes = 0
         for name, weight in weights.items():
             stamp = stamp_of(weight)
             if name in kept and kept[name].stamp == stamp:
@@ -71,9 +76,14 @@ class SeparateExperts:
                 continue
             kept.pop(name, None)
             copies[name] = _copy_on(gpu, values_of(weight))
+            fetched_bytes += _size_of(copies[name])
             size = _size_of(copies[name]) + sum(_size_of(copy.values) for copy in kept.values())
             if size <= self._expert_size:  # a cast may have made it larger than a slot
                 kept[name] = _Copy(stamp, copies[name])
+
+        is_first_layer = expert not in self._used_in_pass
+        self._used_in_pass.add(expert)
+        tally.add_from_host(Counts(is_first_layer, is_first_layer and fetched_bytes > 0, fetched_bytes))
         return copies
 
 
@@ -96,13 +106,13 @@ class PartCache(LayerCache):
     def prepare(self, module: nn.Module) -> None:
         """Each copy is checked as it is used."""
 
-    def why_the_host_waits(self, module: nn.Module) -> str | None:
-        return "the experts are separate modules"
+    def why_the_host_waits(self, module: nn.Module) -> No | None:
+        return No("the experts are separate modules", "Use a checkpoint with fused experts, where there is one")
 
     def _run(self, forward: Forward, module: nn.Module, args: tuple) -> Any:
         weights = large_tensors_of(module)
         by_path = {f"{self._path}.{name}": weight for name, weight in weights.items()}
-        copies = self.experts.copies_of(self._expert, by_path, self.turns.gpu).values()
+        copies = self.experts.copies_of(self._expert, by_path, self.turns.gpu, self.turns.tally).values()
         stand_ins = {name: _standing_for(weight, copy) for (name, weight), copy in zip(weights.items(), copies)}
         # It brings what is left, such as a bias and a format's scales.
         view = FetchedView(view_with(module, stand_ins), [""], self.turns.gpu, FetchOperands())

@@ -12,12 +12,6 @@ from ..sizes import format_size, parse_size
 from .layers import ExpertLayer, expert_layers, offloaded_layers
 
 
-def cache_settings(device_map: Any, offload_pinned: Any, expert_cache: Any) -> tuple[int, Any]:
-    """The cache's bytes, which a plan gives unless the user does, and `offload_pinned`, which a cache turns on."""
-    size = cache_size(getattr(device_map, "expert_cache", None) if expert_cache is None else expert_cache)
-    return size, offload_pinned or size > 0
-
-
 def cache_size(expert_cache: Any) -> int:
     """In bytes, and 0 for no cache."""
     try:

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 
 from ..offload.watching import note_change, stamp_of, unnoticed, values_of
+from ..refusals import No
 from .directory import ABSENT, Directory
 from .row_copies import copy_rows, kernel_obstacle
+from .tally import Tally
 
 
 # By the name of a weight: a tensor whose first dimension runs over experts, or over slots
 Rows: TypeAlias = dict[str, Tensor]
-RAM_IS_NOT_LOCKED = "the experts are on disk, or in RAM that is not locked"
+RAM_IS_NOT_LOCKED = No(
+    "the experts are on disk, or in RAM that is not locked", 'Put them on "cpu", and leave the RAM to lock them'
+)
 
 
 class Slots:
-    def __init__(self, weights: dict[str, Tensor], experts: int, size: int, gpu: torch.device) -> None:
+    def __init__(self, weights: dict[str, Tensor], experts: int, size: int, gpu: torch.device, tally: Tally) -> None:
         self.gpu = gpu
-        self.count = min(size // (sum(weight.nbytes for weight in weights.values()) // experts), experts)
+        self._tally = tally
+        self._expert_size = sum(weight.nbytes for weight in weights.values()) // experts
+        self.count = min(size // self._expert_size, experts)
         self.experts = experts
         self._layout = _layout_of(weights)
         self._stamps: list[Hashable] | None = None
@@ -58,6 +64,7 @@ class Slots:
     def admit(self, weights: dict[str, Tensor], ids: Tensor) -> None:
         """Fetches those of a pass's experts that get a slot. Here and below, ids are on the directory's device."""
         moves = self.directory.admit(ids)
+        self._tally.add(moves.needed_and_missed, self._expert_size)
         for name, source in self.sources(weights).items():
             copy_rows(source, moves.experts, self.rows[name], moves.slots)
 

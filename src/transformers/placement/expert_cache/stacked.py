@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...utils import logging
+from ..refusals import No
 from .base import Forward, LayerCache, view_with
 from .slots import Rows, Slots
 from .turns import Turns
@@ -48,7 +49,7 @@ class StackedCache(LayerCache):
             return True
         logger.warning_once(
             f"The experts in {type(module).__name__} are not cached while they are pruned, or have a tensor without a "
-            "row for each expert."
+            "row for each expert. Make any pruning permanent with `prune.remove`, or leave `expert_cache` out."
         )
         return False
 
@@ -70,7 +71,7 @@ class StackedCache(LayerCache):
             self.release()
         elif self._slots is None or not self._slots.suit(weights):
             self.release()
-            self._slots = Slots(weights, module.num_experts, self.size, self.turns.gpu)
+            self._slots = Slots(weights, module.num_experts, self.size, self.turns.gpu, self.turns.tally)
             if not self._slots.count:
                 logger.warning_once(
                     "The experts have grown, as by a cast or `dequantize()`, and their cache now holds none. Give "
@@ -84,7 +85,7 @@ class StackedCache(LayerCache):
         if self._slots is not None:
             self._slots.distrust()
 
-    def why_the_host_waits(self, module: nn.Module) -> str | None:
+    def why_the_host_waits(self, module: nn.Module) -> No | None:
         with self.turns.take():
             self._fit_slots(module)
             return None if self._slots is None else self._slots.why_the_host_waits

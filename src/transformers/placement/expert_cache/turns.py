@@ -6,10 +6,14 @@ from contextlib import contextmanager
 
 import torch
 
+from ..call_record import follow
+from .tally import Tally
+
 
 class Turns:
     def __init__(self, gpu: torch.device) -> None:
         self.gpu = gpu
+        self.tally = Tally(gpu)
         self._lock = threading.RLock()
         self._last_stream: torch.cuda.Stream | None = None
         self._replaying_thread: int | None = None
@@ -30,6 +34,7 @@ class Turns:
                 if self._last_stream is not None and self._last_stream != stream:
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
+                follow(self.tally)
             yield
 
     @contextmanager

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..call_record import count_copied_bytes
+
 
 class Format:
     """A layer's *state* is what it keeps outside its parameters and buffers, such as scales. torch leaves it."""
@@ -54,6 +56,8 @@ class PlainTensors(Format):
 
 def brought(tensor: Tensor, device: torch.device) -> Tensor:
     """On `device`, and no mapping of the checkpoint any more."""
+    if tensor.device != device:
+        count_copied_bytes(tensor.nbytes)
     return tensor.to(device, copy=is_mapped(tensor))
 
 

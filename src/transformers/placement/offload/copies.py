@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..call_record import count_copied_bytes
+from ..formats.wrappers import stored_bytes
+
 
 @dataclass(frozen=True)
 class _Origin:
@@ -33,8 +36,15 @@ def fetch(source: Tensor, device: torch.device, dtype: torch.dtype | None = None
     return note_copy(send(source, device, dtype), source)
 
 
+def count_copy(copy: Tensor) -> Tensor:
+    """For a weight, or a part of one, that has just come to a GPU. Returns it."""
+    count_copied_bytes(stored_bytes(copy))
+    return copy
+
+
 def note_copy(copy: Tensor, source: Tensor) -> Tensor:
     """For a `copy` that `source.to()` has made."""
+    count_copy(copy)
     if _can_be_saved(copy, source):
         like = copy.new_empty(0)
         note_origin(copy, source, lambda source: source.to(like))
@@ -147,7 +157,7 @@ def _copy_slices(source: Tensor, indices: Sequence[int], like: Tensor) -> Tensor
     copy = like.new_empty_strided(shape, (values[0].numel(), *strides), dtype=values.dtype)
     for row, index in enumerate(indices):
         copy[row].copy_(values[index])
-    return copy
+    return count_copy(copy)
 
 
 class _Slices(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ..destinations import destinations_of
 from ..operands import AlignOperands, is_weight
-from .copies import dtype_in_products, fetch, fetch_slices, forget_origin, is_plain, note_copy, note_origin
+from .copies import count_copy, dtype_in_products, fetch, fetch_slices, forget_origin, is_plain, note_copy, note_origin
 
 
 UPLOADS = frozenset(["to", "cuda", "type_as"])
@@ -62,9 +62,9 @@ def _meet(weight: Any, operand: Any) -> bool:
 def _rows(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
     """Looks each distinct id up in RAM, and repeats its row on the GPU."""
     if ids.numel() == 1:
-        return look_up(ids.cpu()).to(ids.device)
+        return count_copy(look_up(ids.cpu()).to(ids.device))
     distinct, positions = ids.cpu().unique(return_inverse=True)
-    return look_up(distinct).to(ids.device)[positions.to(ids.device)]
+    return count_copy(look_up(distinct).to(ids.device))[positions.to(ids.device)]
 
 
 def _embedded_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
@@ -94,7 +94,7 @@ def _selected_rows(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | N
     if len(args) != 3 or kwargs or not _meet(args[0], args[2]):
         return None
     table, dimension, ids = args
-    return table.index_select(dimension, ids.cpu()).to(ids.device)
+    return count_copy(table.index_select(dimension, ids.cpu()).to(ids.device))
 
 
 def _routed_groups(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:

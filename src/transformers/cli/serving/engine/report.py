@@ -1,15 +1,15 @@
 """Logs, once a model is loaded, where its weights are and which fast paths are on."""
 
-from collections import Counter
 from typing import TYPE_CHECKING
 
+import torch
+
 from ....generation.decoding.capabilities.blocks import obstacle_to_blocks
-from ....generation.decoding.graphs.obstacles import obstacle
-from ....placement.blocks import entry_for
+from ....placement.choices import REPLAY, choices_of, prefill_chunk_of
 from ....placement.expert_cache.attachment import caches_in
-from ....placement.formats.wrappers import stored_bytes
-from ....placement.offload.pinned import is_pinned
 from ....placement.sizes import format_size
+from ....planning.report import explain_placement
+from ....planning.report_places import PINNED
 from ....utils import logging
 from ..drafting import draft_of
 
@@ -32,25 +32,21 @@ def log_setup(model: "PreTrainedModel", prefixes: str, manager: "ContinuousBatch
     logger.info(f"Draft: {_draft(model, manager)}")
     logger.info(f"Replay: {_replay(model, manager)}")
     logger.info(f"Reuse of prefixes: {prefixes}")
-    chunk = model.generation_config.prefill_chunk_size
+    chunk = prefill_chunk_of(model)
     if manager is not None:
         chunk = manager.continuous_batching_config.max_batch_tokens
     logger.info(f"Prompts: read {'whole' if chunk is None else f'in chunks of {chunk} tokens'}")
 
 
 def _weights(model: "PreTrainedModel") -> str:
-    device_map = getattr(model, "hf_device_map", None) or {}
-    sizes: Counter[str] = Counter()
-    for name, weight in model.named_parameters():
-        entry = entry_for(name, device_map)
-        if entry is not None and device_map[entry] == "disk":
-            place = "on disk"
-        elif is_pinned(weight):
-            place = "pinned in RAM"
-        else:
-            place = f"on {weight.device}"
-        sizes[place] += stored_bytes(weight)
-    return ", ".join(f"{format_size(size)} {place}" for place, size in sizes.items())
+    rows = explain_placement(model).to_dict()["devices"]
+    return ", ".join(f"{format_size(row['weights'])} {_where(row['device'])}" for row in rows)
+
+
+def _where(place: int | str) -> str:
+    if place == PINNED:
+        return "pinned in RAM"
+    return "on disk" if place == "disk" else f"on {torch.device(place)}"
 
 
 def _draft(model: "PreTrainedModel", manager: "ContinuousBatchingManager | None") -> str:
@@ -72,7 +68,8 @@ def _draft(model: "PreTrainedModel", manager: "ContinuousBatchingManager | None"
 def _replay(model: "PreTrainedModel", manager: "ContinuousBatchingManager | None") -> str:
     if manager is not None:
         return "on" if any(manager.continuous_batching_config.cuda_graph_booleans) else "off"
-    if not model.generation_config.use_cuda_graph:
-        return "off, with no `--use-cuda-graph`"
-    reason = obstacle(model)
-    return "on" if reason is None else f"off, as {reason}"
+    is_asked = model.generation_config.use_cuda_graph or choices_of(model) is not None
+    if not is_asked:
+        return "off, with neither `--device planned` nor `--use-cuda-graph`"
+    verdict = explain_placement(model).to_dict()["fast_paths"][REPLAY]
+    return "on" if verdict["on"] else f"off, as {verdict['reason']}"

@@ -12,6 +12,7 @@ import torch
 
 from ....generation.configuration_utils import ContinuousBatchingConfig
 from ....generation.decoding.settings import SETTINGS
+from ....placement.choices import prefill_chunk_of
 from ....placement.sizes import format_size
 from ..drafting import draft_of
 from ..jobs import Answer, DraftCounts, Job, Token
@@ -139,7 +140,7 @@ class BatchRunner(CBGenerateRunner, _AnswersInTurn):
         self._seeds = random.Random(torch.initial_seed())
         self._has_draft = draft_of(model) is not None
         config = config or ContinuousBatchingConfig()
-        config.max_batch_tokens = config.max_batch_tokens or model.generation_config.prefill_chunk_size
+        config.max_batch_tokens = config.max_batch_tokens or prefill_chunk_of(model)
         super().__init__(model, processor, send_results, config, context_length)
         self.answerer = Answerer(model, processor, prefixes=None)
         self.turns = Turns()

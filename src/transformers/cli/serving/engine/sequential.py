@@ -15,6 +15,7 @@ from ....generation.logits_process import (
     RepetitionPenaltyLogitsProcessor,
     SequenceBiasLogitsProcessor,
 )
+from ....placement.choices import prefill_chunk_of
 from ....utils import ModelOutput
 from ..drafting import ServedDraft, draft_of
 from ..jobs import Answer, DraftCounts, Job, Token
@@ -200,7 +201,7 @@ class Answerer:
         whole_prompt = GenerationConfig(max_new_tokens=1)
         if prefix_rules.obstacle_to_reuse(model) is None and prefix_rules.can_reuse(model, inputs, whole_prompt):
             cache = DynamicCache(config=model.config)
-            chunk = min(SCORING_CHUNK, model.generation_config.prefill_chunk_size or SCORING_CHUNK)
+            chunk = min(SCORING_CHUNK, prefill_chunk_of(model) or SCORING_CHUNK)
         for start in range(0, len(job.prompt) - 1, chunk):
             following = ids[0, start + 1 : start + 1 + chunk]
             if cache is None:

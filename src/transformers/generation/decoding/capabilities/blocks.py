@@ -5,10 +5,11 @@ Causal attention does. A layer that looks at all the tokens of a pass does not, 
 """
 
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ....placement.refusals import No
 from .model_names import Quirk, has_quirk
 
 
@@ -25,31 +26,24 @@ MIXED_METHODS = frozenset(["bitsandbytes", "compressed-tensors", "torchao"])
 TOKEN_WISE_GRANULARITIES = ("PerRow", "PerToken", "PerGroup")
 
 
-class Obstacle(NamedTuple):
-    reason: str
-    cure: str
-
-
-SHARED_SCALE = Obstacle(
+SHARED_SCALE = No(
     "its quantized layers give the activations of all tokens of a pass one scale",
     "Scale them per token, or quantize the weights alone",
 )
 
 
-def obstacle_to_blocks(model: "PreTrainedModel") -> Obstacle | None:
+def obstacle_to_blocks(model: "PreTrainedModel") -> No | None:
     """Why `model` scores no block as it would single tokens, or None if it does."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None:
         method = quantizer.quantization_config.quant_method
         name = getattr(method, "value", method)
         if name not in TOKEN_WISE_METHODS | MIXED_METHODS:
-            return Obstacle(
-                f"{name} quantization is not known to treat each token of a pass alone", "Use another format"
-            )
+            return No(f"{name} quantization is not known to treat each token of a pass alone", "Use another format")
     if _has_activated_lora(model):
-        return Obstacle("activated LoRA adapts only the last tokens of each pass", "Delete that adapter")
+        return No("activated LoRA adapts only the last tokens of each pass", "Delete that adapter")
     if has_quirk(model, Quirk.ROUTES_ACROSS_TOKENS) and model.config.is_moe:
-        return Obstacle("its router mixes the scores of all tokens of a pass", "Leave the draft out")
+        return No("its router mixes the scores of all tokens of a pass", "Leave the draft out")
     for module in _decoding_modules(model):
         if found := _obstacle_in(module):
             return found
@@ -78,16 +72,16 @@ def _decoding_modules(model: "PreTrainedModel") -> list[torch.nn.Module]:
     return [module for module in model.modules() if module not in skipped]
 
 
-def _obstacle_in(module: torch.nn.Module) -> Obstacle | None:
+def _obstacle_in(module: torch.nn.Module) -> No | None:
     # A module's own fields are read from its `__dict__`, as a missing attribute is slow to report.
     fields = vars(module)
     if getattr(fields.get("state"), "threshold", 0) > 0:
-        return Obstacle(
+        return No(
             "its 8-bit layers choose outlier columns over all tokens of a pass",
             "Load it in 4 bits, or with `llm_int8_threshold=0`, to use a draft",
         )
     if fields.get("moe_eval_capacity_token_fraction", 1) < 1:
-        return Obstacle(
+        return No(
             "its experts drop tokens by the size of a pass, as `moe_eval_capacity_token_fraction` is below 1",
             "Leave that at 1",
         )

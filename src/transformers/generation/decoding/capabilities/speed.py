@@ -80,7 +80,7 @@ def speed_of(
     depth = _depth(model)
     share_of_layers = 1.0 if layers is None else layers / depth
     head = model.get_output_embeddings()
-    shares = _shares_of_experts(model)
+    shares = shares_of_experts(model)
 
     bytes_by_kind: dict[Weights, float] = defaultdict(float)
     products = 0.0
@@ -120,7 +120,7 @@ def _bandwidth(weight: Tensor, module: nn.Module, hardware: Hardware) -> float:
     return bus / CACHE_MISSES if EXPERT_CACHE in vars(module) else bus
 
 
-def _shares_of_experts(model: "PreTrainedModel") -> dict[nn.Module, float]:
+def shares_of_experts(model: "PreTrainedModel") -> dict[nn.Module, float]:
     """For each module that holds routed experts, the share of it that a token reads."""
     shares: dict[nn.Module, float] = {}
     for path, holder in routed_experts_in(model).items():

@@ -47,7 +47,7 @@ PASSES_BEFORE_REPLAY = 4
 
 def build_target(call: Call, plan: DecodePlan) -> Target:
     replay = _replay(call, call.model, call.model, "target") if plan.uses(Feature.TARGET_REPLAY) else None
-    return Target(call, plan.kind is not DraftKind.NONE, replay, _target_kernel(plan))
+    return Target(call, plan.kind is not DraftKind.NONE, replay, _target_kernel(call, plan))
 
 
 def build_proposer(call: Call, plan: DecodePlan, target: Target, text: Callable[[], Tensor]) -> Proposer:
@@ -114,8 +114,9 @@ def _modelled_costs(call: Call, plan: DecodePlan) -> ModelledCosts:
     return ModelledCosts(lambda drafted: target.seconds(rows * (drafted + 1)) + drafted * step_in_pass, step)
 
 
-def _target_kernel(plan: DecodePlan) -> Kernel | None:
-    return cpu_linear.with_fast_linear if plan.uses(Feature.TARGET_KERNEL) else None
+def _target_kernel(call: Call, plan: DecodePlan) -> Kernel | None:
+    is_needed = plan.uses(Feature.TARGET_KERNEL) and not cpu_linear.has_planned_kernel(call.model)
+    return cpu_linear.with_fast_linear if is_needed else None
 
 
 def _replay(call: Call, model: "PreTrainedModel", owner: "PreTrainedModel", role: str) -> Replay:
@@ -194,7 +195,7 @@ def _draft(call: Call, plan: DecodePlan, ids: Tensor, choosing: Choosing) -> Dra
     kernel = None
     if plan.kind is DraftKind.EARLY_EXIT:
         model = view_with_first_layers(owner, call.config.assistant_early_exit)
-        kernel = _target_kernel(plan)
+        kernel = _target_kernel(call, plan)
     elif plan.uses(Feature.DRAFT_KERNEL):
         model = cpu_linear.view_with_half_weights(owner)
 

@@ -49,7 +49,7 @@ class BatchAssembly:
 
         widen_ring(processor.cache, LONGEST_DRAFT)
         has_kernel = not processor.model_runner.pad_inputs and not cpu_linear.obstacle_to_fast_linear(self._model)
-        kernel = cpu_linear.with_fast_linear if has_kernel else None
+        kernel = cpu_linear.with_fast_linear if has_kernel and not cpu_linear.has_planned_kernel(self._model) else None
         costs = self._costs(has_graphs=processor.model_runner.use_cuda_graph_decode)
         return BatchEngine(processor, self._proposer(), self._schedule(costs), costs, kernel)
 

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from torch import Tensor
 
+from ....placement.call_record import current_record
 from ....utils import ModelOutput
 from ...drafting.stats import DraftStats
 from ...streamer_guard import not_hiding
@@ -57,6 +58,9 @@ class GenerateEngine:
         if call.streamer is not None:
             call.streamer.end()
         self._remember_length()
+        record = current_record()
+        record.drafted = self._stats.drafted
+        record.accepted = self._stats.accepted
         return self._output() if call.config.return_dict_in_generate else self._transcript.input_ids()
 
     def _round(self) -> None:

@@ -37,6 +37,14 @@ class ExpertCaches:
                     cache.distrust()
                 raise
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For the trials of a step that has been counted."""
+        with ExitStack() as stack:
+            for turns in self._turns:
+                stack.enter_context(turns.tally.uncounted())
+            yield
+
     def _prepare(self) -> None:
         for module, cache in self._caches.items():
             cache.prepare(module)

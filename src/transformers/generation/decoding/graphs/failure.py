@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ....placement.refusals import No
 from .cache_layers import LayerLayout
 from .fingerprint import Fingerprint
 
@@ -22,8 +23,8 @@ class Attempt(NamedTuple):
 
 
 class Failure:
-    def __init__(self, reason: str, model: Fingerprint, attempt: Attempt, lacked_memory: bool) -> None:
-        self.reason = reason
+    def __init__(self, no: No, model: Fingerprint, attempt: Attempt, lacked_memory: bool) -> None:
+        self.no = no
         self._model = model
         self._attempt = attempt
         self._lacked_memory = lacked_memory

@@ -22,8 +22,11 @@ from ....cache_utils import (
     StaticLayer,
     StaticSlidingWindowLayer,
 )
+from ....placement.call_record import CallRecord
+from ....placement.choices import REPLAY
 from ....placement.expert_cache.attachment import why_the_host_waits
 from ....placement.hooks import compute_devices
+from ....placement.refusals import No
 from ....utils import logging
 from .cache_layers import cross_attention_cache, self_attention_cache
 
@@ -47,32 +50,55 @@ KNOWN_LAYERS = {
     StaticSlidingWindowLayer,
 }
 WINDOW_MASK_FUNCTIONS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
+DRAFT_REPLAY = "replay of the draft"
+LEAVE_IT_OFF = "No setting changes that, and `use_cuda_graph=False` skips the attempt"
+PLAN_IT = 'Load it with `device_map="planned"`, on a machine with a GPU and the RAM to pin what does not fit'
 
 
 class NotReplayable(Exception):
     """Its text is the reason."""
 
+    def __init__(self, reason: str, cure: str = LEAVE_IT_OFF) -> None:
+        super().__init__(reason)
+        self.cure = cure
 
-def warn(model: nn.Module, reason: str) -> None:
-    logger.warning_once(f"`use_cuda_graph` is ignored for {type(model).__name__}: {reason}.")
+
+def step_aside(model: nn.Module, no: No, record: CallRecord) -> None:
+    """Notes why `model` is not replayed in a call. That is a warning only if the user has asked for replay."""
+    record.decisions[REPLAY if id(model) == record.model_id else DRAFT_REPLAY] = no
+    if not record.replay_is_planned:
+        logger.warning_once(f"`use_cuda_graph` is ignored for {type(model).__name__}: {no}")
 
 
-def obstacle(model: "PreTrainedModel") -> str | None:
+def obstacle(model: "PreTrainedModel") -> No | None:
     """Why the model cannot be replayed, or None."""
     if not any(device.type == "cuda" for device in compute_devices(model)):
-        return "it is on no CUDA GPU"
+        return No("it is on no CUDA GPU", "Put it on one, where there is one")
     if getattr(model, "_device_mesh", None) is not None:
-        return "it is spread over ranks"
+        return No("it is spread over ranks", "Split it with a device map")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return "a replay would skip the global forward hooks"
-    if reason := why_the_host_waits(model):
-        return f"the host manages its cache of experts, as {reason}"
-    for name, module in model.named_modules():
-        if reason := _module_obstacle(module, f"`{name}`" if name else "the model"):
-            return reason
+        return No("a replay would skip the global forward hooks", "Remove them")
+    if no := why_the_host_waits(model):
+        return No(f"the host manages its cache of experts, as {no.reason}", no.cure)
+    for name, module in _described_modules(model):
+        if any(weight is not None and not weight.is_cuda for weight in module._parameters.values()):
+            return No(f"{name} is on the CPU or offloaded", PLAN_IT)
+        if not all(map(_is_harmless, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
+            return No(f"a replay would skip the forward hooks of {name}", "Remove them")
+    return obstacle_in_architecture(model)
+
+
+def obstacle_in_architecture(model: "PreTrainedModel") -> No | None:
+    """Why the model could be replayed on no machine, or None. It needs no weights."""
+    for name, module in _described_modules(model):
+        # A check in the first steps cannot see a branch that is taken thousands of tokens later.
+        rope = str(vars(module).get("rope_type"))
+        if "dynamic" in rope or "longrope" in rope:
+            return No(f"{name} rescales its positions in Python as the text grows", LEAVE_IT_OFF)
     attention = model.config.get_text_config(decoder=True)._attn_implementation
     if attention not in ("sdpa", "eager", None):
-        return f"it attends with {attention!r}, and only 'sdpa' and 'eager' take the mask of a static cache"
+        reason = f"it attends with {attention!r}, and only 'sdpa' and 'eager' take the mask of a static cache"
+        return No(reason, 'Load it with `attn_implementation="sdpa"`')
     return None
 
 
@@ -115,17 +141,8 @@ def _attention_cache_obstacle(cache: Cache) -> str | None:
     return None
 
 
-def _module_obstacle(module: nn.Module, name: str) -> str | None:
-    if any(weight is not None and not weight.is_cuda for weight in module._parameters.values()):
-        return f"{name} is on the CPU or offloaded"
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if not all(map(_is_harmless, hooks)):
-        return f"a replay would skip the forward hooks of {name}"
-    # A check in the first steps cannot see a branch that is taken thousands of tokens later.
-    rope = str(vars(module).get("rope_type"))
-    if "dynamic" in rope or "longrope" in rope:
-        return f"{name} rescales its positions in Python as the text grows"
-    return None
+def _described_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(f"`{name}`" if name else "the model", module) for name, module in model.named_modules()]
 
 
 def _is_harmless(hook: Callable[..., object]) -> bool:

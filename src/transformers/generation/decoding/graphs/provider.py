@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ....placement.refusals import No
 from .cache_layers import is_sliding
 from .call_state import CallState
 from .capacity import capacity_for
@@ -44,7 +45,7 @@ class StaticCacheProvider:
         """Leaves the graph cache with a static cache for a step of `count` tokens, which `tokens_left` may follow."""
         step_end = redirect.length + count
         if step_end > self._max_positions:
-            raise NotReplayable(f"the text has passed its {self._max_positions} positions")
+            raise NotReplayable(f"the text has passed its {self._max_positions} positions", "End the call within them")
         if any(map(is_sliding, redirect.layers)) and not masks_by_window(self._model):
             raise NotReplayable("it leaves its sliding window to a cache that counts in Python")
 
@@ -66,20 +67,20 @@ class StaticCacheProvider:
         """Raises if steps of `count` tokens over a static cache of `capacity` would be slower than plain ones."""
         if (count, capacity) in self._known_to_gain:
             return
-        if reason := slowdown(self._model, redirect, count, capacity):
-            raise NotReplayable(reason)
+        if no := slowdown(self._model, redirect, count, capacity):
+            raise NotReplayable(no.reason, no.cure)
         self._known_to_gain.add((count, capacity))
 
-    def remember_failure(self, reason: str, lacked_memory: bool) -> None:
+    def remember_failure(self, no: No, lacked_memory: bool) -> None:
         """Spares the next calls an attempt like this call's."""
         if self._attempt is not None:
-            failure = Failure(reason, fingerprint(self._model), self._attempt, lacked_memory)
+            failure = Failure(no, fingerprint(self._model), self._attempt, lacked_memory)
             self._graph_cache.remember_failure(failure)
 
     def _require_no_known_failure(self, attempt: Attempt) -> None:
         failure = self._graph_cache.failure
         if failure is not None and failure.would_recur(fingerprint(self._model), attempt):
-            raise NotReplayable(failure.reason)
+            raise NotReplayable(failure.no.reason, failure.no.cure)
         self._graph_cache.forget_failure()
 
     def _is_too_long(self, redirect: CacheRedirect, count: int, capacity: int) -> bool:

@@ -54,7 +54,10 @@ def rehearse(step: Callable[[], Result]) -> Result:
         finally:
             torch.cuda.set_sync_debug_mode(previous_mode)
     if wait_sites:
-        raise NotReplayable(f"the host waits for the GPU inside a step (a host read or an upload), at {wait_sites[0]}")
+        raise NotReplayable(
+            f"the host waits for the GPU inside a step (a host read or an upload), at {wait_sites[0]}",
+            "Keep that value on the GPU if the code is yours, or pass `use_cuda_graph=False`",
+        )
     return outputs
 
 

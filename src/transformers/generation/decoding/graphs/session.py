@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from ....cache_utils import Cache
+from ....placement.call_record import current_record
 from ....placement.hooks import compute_devices
+from ....placement.refusals import ASK_THE_DOCTOR, No, first_line
 from ....utils import ModelOutput
 from .buffers import GraphKey, Step, StepInputs
 from .call_state import CallState, LoadedStep
@@ -25,7 +27,7 @@ from .expert_caches import ExpertCaches
 from .fingerprint import Fingerprint, fingerprint
 from .graph_cache import GraphCache
 from .key_sharing import KeySharing
-from .obstacles import NotReplayable, warn
+from .obstacles import NotReplayable, step_aside
 from .provider import StaticCacheProvider
 from .recording import REPLAY_DIFFERS, Addresses, Recording
 from .redirect import CacheRedirect
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 
 PlainPass: TypeAlias = Callable[[], ModelOutput]
+MAKE_ROOM = "Leave it room, with a plan from `plan_placement` for your `batch_size` and `max_length`"
 
 
 class Replay:
@@ -48,6 +51,7 @@ class Replay:
     def __init__(self, model: "PreTrainedModel", graph_cache: GraphCache, max_positions: int, max_length: int) -> None:
         self.is_on = True
         self._model = model
+        self._call_record = current_record()  # a draft may run in another thread
         self._graph_cache = graph_cache
         self._max_length = max_length
         # A capture starts on the first, which is the model's own.
@@ -143,7 +147,7 @@ class Replay:
     def _redirect_cache(self, cache: Cache, count: int, tokens_left: int) -> CacheRedirect:
         """Redirects `cache`, and sees to a static cache with room for `count` more tokens."""
         if not self._lock_graph_cache():
-            raise NotReplayable("its graphs are in use by another thread or an outer call")
+            raise NotReplayable("its graphs are in use by another thread or an outer call", "Let the calls take turns")
         redirect = self._redirect
         if redirect is None or not redirect.has_room_for(count):
             self.give_back()
@@ -192,7 +196,8 @@ class Replay:
             if not self._graph_cache.has_static_cache:  # the plain step's keys did not fit into it
                 raise NotReplayable("it has no static cache, as a step changes the shape of its keys")
             columns = redirect.next_columns(count)
-            recording.record(self._model, inputs, self._gpus, columns, self._addresses(before), expected=outputs)
+            with self._expert_caches.uncounted():
+                recording.record(self._model, inputs, self._gpus, columns, self._addresses(before), expected=outputs)
         except Exception as error:
             self._give_up(error)
         else:
@@ -218,7 +223,8 @@ class Replay:
             changed = before.first_difference(fingerprint(self._model, static_cache.model_input))
             if changed is None:
                 undo_step()
-                is_step_taken = recording.check(real, columns, is_new=self._call.has_recorded(inputs.key))
+                with self._expert_caches.uncounted():
+                    is_step_taken = recording.check(real, columns, is_new=self._call.has_recorded(inputs.key))
             else:
                 # The real step has moved state in Python. It counts, as a second one would move that once too often.
                 is_step_taken = True
@@ -246,6 +252,7 @@ class Replay:
         redirect.advance(count)
         static_cache.end_step(redirect.length)
         self._is_cache_torn = False
+        self._call_record.count_replay(self._model)
         return outputs
 
     def _discard(self, key: GraphKey, reason: str) -> None:
@@ -257,7 +264,7 @@ class Replay:
             self._call.note_stale(key)
 
     def _give_up(self, error: Exception) -> None:
-        """Ends replay for this call, frees the graphs, and warns with the reason."""
+        """Ends replay for this call, frees the graphs, and says why."""
         self.is_on = False
         self.give_back()
         if self._unlock is not None:
@@ -265,12 +272,14 @@ class Replay:
         self._key_sharing.forget()
         self._call.clear()
 
-        first_line, _, _ = str(error).strip().partition("\n")
-        reason = first_line.rstrip(".")
-        if not isinstance(error, NotReplayable):
-            reason = f"a trial on a static cache failed with {type(error).__name__}: {reason}"
-            self._provider.remember_failure(reason, lacked_memory=isinstance(error, torch.OutOfMemoryError))
-        warn(self._model, reason)
+        if isinstance(error, NotReplayable):
+            no = No(first_line(error), error.cure)
+        else:
+            lacked_memory = isinstance(error, torch.OutOfMemoryError)
+            reason = f"a trial on a static cache failed with {type(error).__name__}: {first_line(error)}"
+            no = No(reason, MAKE_ROOM if lacked_memory else ASK_THE_DOCTOR)
+            self._provider.remember_failure(no, lacked_memory)
+        step_aside(self._model, no, self._call_record)
 
     def _addresses(self, model: Fingerprint) -> Addresses:
         streams = [torch.cuda.current_stream(gpu) for gpu in self._gpus]

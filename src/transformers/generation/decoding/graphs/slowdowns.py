@@ -11,6 +11,7 @@ from ....integrations import moe
 from ....packed_experts.module import PackedExperts
 from ....placement.expert_cache.base import cache_of
 from ....placement.offload.pinned import is_pinned
+from ....placement.refusals import NO_CURE_NEEDED, No
 from ....utils.import_utils import get_device_type
 from .cache_layers import has_keys, keys_of, values_of
 from .redirect import CacheRedirect
@@ -33,19 +34,19 @@ MARGIN = 1.1
 MAX_TOKENS_UNPACKED_APART = 16
 
 
-def slowdown(model: "PreTrainedModel", redirect: CacheRedirect, count: int, capacity: int) -> str | None:
+def slowdown(model: "PreTrainedModel", redirect: CacheRedirect, count: int, capacity: int) -> No | None:
     """Why not to replay steps of `count` tokens with a static cache of `capacity`, or None."""
     tokens = redirect.rows * count
     if tokens > 1 and any(map(_fetches_experts_by_token, model.modules())):
-        return (
-            "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once. "
-            "With an `expert_cache` a graph does so too"
-        )
+        reason = "on this GPU a graph would fetch a pinned expert for each token, where a plain step fetches it once"
+        return No(reason, "Load it with an `expert_cache`, with which a graph does so too")
     has_packed_experts = any(isinstance(module, PackedExperts) for module in model.modules())
     if has_packed_experts and tokens > MAX_TOKENS_UNPACKED_APART:
-        return "a graph would unpack a quantized expert for each token, where a plain step unpacks it once"
+        reason = "a graph would unpack a quantized expert for each token, where a plain step unpacks it once"
+        return No(reason, f"Keep a step to {MAX_TOKENS_UNPACKED_APART} tokens over all rows")
     if _is_attention_slower(model, redirect, count, capacity):
-        return "the text is so long that attention over a masked, static cache would cost more than replay saves"
+        reason = "the text is so long that attention over a masked, static cache would cost more than replay saves"
+        return No(reason, NO_CURE_NEEDED)
     return None
 
 

@@ -109,7 +109,10 @@ class DraftRunners:
         cache = self.model._prepare_static_cache("static", len(self.prompt), length, None, self.kwargs)
         if cache.is_croppable and (type(cache) is EncoderDecoderCache) == self._has_encoder:
             return cache
-        logger.warning_once("The assistant model runs uncompiled: it cannot draft with a static cache of this length.")
+        logger.warning_once(
+            "The assistant model runs uncompiled: it cannot draft with a static cache of this length. Pass "
+            "`use_cuda_graph=True`, which needs no compiler."
+        )
         return None
 
     def _compiled(self, cache: Cache) -> Forward | None:
