@@ -42,6 +42,13 @@ def cheap_drafts(request, monkeypatch):
         monkeypatch.setattr(assembly, "ModelledCosts", lambda *_: costs(lambda drafted: 1 + 0.02 * drafted, 0.05))
 
 
+@pytest.fixture(autouse=True)
+def no_planned_models():
+    """One that an earlier test has kept would hold on to its room."""
+    if choices := sys.modules.get("transformers.placement.choices"):
+        choices._planned_models.clear()
+
+
 def pytest_collection_finish():
     """So that a test's `gc.collect()` need not walk all that was imported."""
     gc.collect()

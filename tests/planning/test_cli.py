@@ -27,7 +27,7 @@ def test_text(folder):
     assert lines[2].startswith("GPU 0  [####") and lines[2].endswith("of 1.5 GiB")
     assert all(word in lines[3] for word in ("weights", "cache", "working", "free"))
     assert "model.layers.0-" in lines[4]
-    assert lines[-3] == "Activations cross:" and lines[-1] == "  GPU 1 -> GPU 0 at lm_head"
+    assert lines[lines.index("Activations cross:") + 2] == "  GPU 1 -> GPU 0 at lm_head"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_quantization(folder):
 
 def test_its_own_plan_checks_clean(folder, tmp_path):
     (tmp_path / "plan.json").write_text(run(folder, "--json").stdout)
-    assert run(folder, "--check", tmp_path / "plan.json").output == run(folder).output
+    assert run(folder, "--check", tmp_path / "plan.json").output == run(folder).output.split("\nTo use")[0]
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,13 @@ def test_the_table_and_then_experts_leave_and_nothing_else():
     assert (fetched := plan.to_dict()["offloaded_bytes_per_token"]) == len(experts) * layer // 16 + 2 * 2048
     assert plan.to_dict()["cut_blocks"] == []
     text = str(plan)
-    assert f"{25e9 / fetched:.1f} tokens/s with offload_pinned" in text and "pass offload_pinned=True" in text
+    assert f"{25e9 / fetched:.1f} tokens/s with offload_pinned" in text and "The plan pins them" in text
     assert f"model.layers.0-{len(experts) - 1}.mlp.experts" in text
 
 
 def test_a_token_of_dbrx_fetches_its_routed_experts_and_a_prompt_has_room_for_all():
     model = tiny_dbrx(d_model=64)
-    whole = plan_placement(model, max_memory=CARD).to_dict()
+    whole = plan_placement(model, max_memory=CARD, use_cuda_graph=False).to_dict()
     offloaded = plan_placement(model, max_memory=CARD, device_map={"": 0, "*.experts": "cpu"}).to_dict()
     layer = 8 * 3 * 128 * 64 * 4
     assert offloaded["offloaded_bytes_per_token"] == 2 * layer * 2 // 8
@@ -79,7 +79,7 @@ def test_a_4_bit_model_fills_the_gpu_first():
     plan = plan_placement(
         config_only(LLAMA_70B), max_memory=CARD, quantization_config=BitsAndBytesConfig(load_in_4bit=True)
     )
-    assert 0 <= plan.free()[0] < GIB and "pass offload_pinned=True" in str(plan)
+    assert 0 <= plan.free()[0] < GIB and "The plan pins them" in str(plan)
 
 
 def tight_plan(model, share, **options):

@@ -44,7 +44,8 @@ def total(plan, name):
 
 
 def need(folder, **workload):
-    return 2**40 - plan_placement(folder, max_memory={0: 2**40}, **workload).free()[0]
+    """Without replay, which a plan gives up before it offloads."""
+    return 2**40 - plan_placement(folder, max_memory={0: 2**40}, **{"use_cuda_graph": False} | workload).free()[0]
 
 
 def cache_bytes(cache):

@@ -61,7 +61,7 @@ def test_a_4_bit_model_that_overflows_fills_the_gpu(config, given):
     plan = plan_placement(saved(config), max_memory=CARD, quantization_config=given and BitsAndBytesConfig(**given))
     assert set(plan.device_map.values()) == {0, "cpu"}
     assert 0 <= plan.free()[0] < 2 * GIB and plan.free()["cpu"] >= 0
-    assert plan.to_dict()["offload_pinned"] is False
+    assert plan.to_dict()["offload_pinned"] is True
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,10 @@ def test_compressed_tensors_is_planned_as_it_is_after_a_pass(scheme):
 def test_fp8_stays_packed_only_on_a_gpu_that_computes_in_it(settings, capability, memory, bytes_per_weight, note):
     cuda = mock.Mock(**{"device_count.return_value": 1, "get_device_capability.return_value": capability})
     cuda.get_device_properties.return_value.total_memory = 24 * GIB
-    with mock.patch("transformers.planning.quantization.torch", mock.Mock(cuda=cuda)):
+    with (
+        mock.patch("transformers.planning.quantization.torch", mock.Mock(cuda=cuda)),
+        mock.patch("transformers.planning.memory.torch", mock.Mock(cuda=cuda)),
+    ):
         size, notes = planned(saved(quantized_config(LLAMA, settings)), memory)
     assert size == pytest.approx(LLAMA_LINEAR * bytes_per_weight + 2 * LLAMA_TABLES, rel=0.005)
     assert note in notes and ("GPU" in notes or "capability" in notes) == bool(note)

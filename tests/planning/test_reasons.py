@@ -28,7 +28,7 @@ def test_the_draft_of_an_offloaded_dense_model_is_on_the_gpu():
     ids=["only experts are offloaded", "only the table is", "the draft does not fit"],
 )
 def test_a_draft_on_the_cpu_is_explained(config, gpu):
-    plan = plan_placement(saved(config), config_only(LLAMA_1B), CARD | {0: gpu})
+    plan = plan_placement(saved(config), config_only(LLAMA_1B), CARD | {0: gpu}, use_cuda_graph=False)
     assert plan.assistant_device_map == {"": "cpu"} and 0 in plan.device_map.values()
     assert "The draft is on the CPU: it takes 2." in notes_of(plan)
 

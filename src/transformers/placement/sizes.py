@@ -20,3 +20,9 @@ def parse_size(size: Any) -> int:
 def format_size(size: float) -> str:
     power = next((power for power in (4, 3, 2, 1) if abs(size) >= 1024**power), 0)
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
+
+
+def exact_size(size: int) -> str:
+    """The shortest text that `parse_size` reads as just so many bytes."""
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "B": 1}
+    return min((f"{size // unit}{name}" for name, unit in units.items() if size % unit == 0), key=len)

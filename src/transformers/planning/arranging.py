@@ -69,6 +69,9 @@ class Arranger:
         """The bytes that it takes on one device."""
         return self._packer(self.target, workload).whole
 
+    def fetches_dense_weights(self, arrangement: Arrangement) -> bool:
+        return self._packer(self.target, arrangement.workload).fetches_dense_weights(arrangement.device_map)
+
     def draft_need(self, workload: Workload) -> int:
         return 0 if self.draft is None else self._packer(self.draft, workload.for_draft).whole
 

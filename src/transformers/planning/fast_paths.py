@@ -31,6 +31,8 @@ def with_replay(
         return NO_ROOM
     if replayed.draft_device == "cpu" and plain.draft_device != "cpu":
         return NO_ROOM
+    if arranger.fetches_dense_weights(replayed) and not arranger.fetches_dense_weights(plain):
+        return NO_ROOM
     return replayed
 
 

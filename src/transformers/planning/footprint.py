@@ -18,7 +18,7 @@ from .empty_model import EmptyModel
 from .expert_copies import expert_copies, top_k_of
 from .layer_memory import FLOAT32, CacheLayer, LayerMemory, block_memory, cache_layers
 from .offloading import Offloading
-from .replaying import graph_pools, static_cache
+from .replaying import LONGEST_REPLAYED_BLOCK, graph_pools, static_cache
 from .tracing import Traced, Tracer, image_shape, keeps_last_logits
 from .workload import Workload
 
@@ -49,7 +49,7 @@ class Need(NamedTuple):
     """The bytes that a part needs besides its weights."""
 
     cache: int
-    surplus: int  # what else it holds on to during a prompt's pass
+    surplus: int  # what else it holds on to during a prompt's pass, such as replay's static cache
     working: int
     # An encoder's room, which it needs while the cache is still empty
     early: int = 0
@@ -134,6 +134,7 @@ class Footprint:
         else:
             forward = self._traced_need(part, traced, workload)
         cache = forward.cache
+        surplus = forward.surplus
         working = forward.working
         if part.is_head or part is self.parts[0]:
             working += rows * self._vocabulary_size * FLOAT32 * LOGITS_COPIES * workload.block
@@ -144,16 +145,18 @@ class Footprint:
 
         is_encoder_block = generates and part.layer and self._modules[part.name] not in self._decoder_modules
         if is_encoder_block:
-            return Need(cache, forward.surplus, working=0, early=int((working + copies) * MARGIN))
+            return Need(cache, surplus, working=0, early=int((working + copies) * MARGIN))
         if generates and workload.is_replayed:
             # The graphs keep their memory through the next call's prompt.
             working += graph_pools(part.layer, length, workload, self._vocabulary_size * self.dtype.itemsize)
             if part.layer:
-                cache += rows * static_cache(part.layer, length)
+                surplus += rows * static_cache(part.layer, length)
             # A graph may copy pinned experts too.
-            working += copies
-            copies = 0
-        return Need(cache, forward.surplus, int(working * MARGIN), expert_copies=int(copies * MARGIN))
+            step_tokens = rows * min(workload.block, LONGEST_REPLAYED_BLOCK)
+            in_graphs = min(self._expert_copies(part, workload, step_tokens), copies)
+            working += in_graphs
+            copies -= in_graphs
+        return Need(cache, surplus, int(working * MARGIN), expert_copies=int(copies * MARGIN))
 
     def _traced_need(self, part: Part, traced: Traced, workload: Workload) -> Need:
         """The need of the part's forward, from the allocations in a trace."""

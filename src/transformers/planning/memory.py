@@ -1,5 +1,6 @@
 """Devices and sizes, as people write them."""
 
+import gc
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -59,6 +60,8 @@ def budgets_from(max_memory: Mapping[Any, Any] | str | None, loaded: Sequence[An
 
 def free_here(loaded: Sequence[Any] = ()) -> dict[Place, int]:
     """What `loaded` models hold counts as free. What other planned models will need for their calls does not."""
+    if planned_models().keys() - set(loaded):
+        gc.collect()  # a deleted model that has hooks lives until then
     free = free_memory([weight for model in loaded for weight in weights_of(model)])
     for model in loaded:
         for gpu, size in held_by_expert_caches(model).items():

@@ -11,7 +11,8 @@ from ..generation.configuration_utils import GenerationConfig
 from ..placement.choices import REPLAY
 from ..placement.expert_cache.sizing import cache_size
 from ..placement.parsed_map import DeviceMap
-from ..placement.places import Place
+from ..placement.places import Place, in_order
+from ..placement.sizes import exact_size
 from ..placement.planned_maps import PlannedMap
 from ..placement.refusals import No
 from ..utils import requires_backends
@@ -129,8 +130,10 @@ def plan_placement(
     if device_map is not None:
         return _explain(target, draft, budgets, workload, device_map, cache_bytes, bool(offload_pinned))
     wishes = _Wishes(None if expert_cache is None else cache_bytes, offload_pinned is not False, use_cuda_graph)
-    if isinstance(max_memory, Mapping):  # its keys may be devices of torch's
-        given["max_memory"] = dict(zip(budgets, map(_as_written, max_memory.values())))
+    if max_memory is not None:
+        given["max_memory"] = {device: exact_size(budgets[device]) for device in in_order(budgets)}
+    if dtype is not None:
+        given["dtype"] = dtype
     recipe = recipe_for(target, draft, given, is_loaded=isinstance(name_or_path, nn.Module))
     return _plan(target, draft, budgets, workload, wishes, recipe)
 
@@ -158,10 +161,6 @@ def _not_at_their_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Of the settings of `plan_placement`."""
     parameters = list(inspect.signature(plan_placement).parameters.values())[2:]
     return {each.name: arguments[each.name] for each in parameters if arguments[each.name] != each.default}
-
-
-def _as_written(size: Any) -> int | str:
-    return size if isinstance(size, str) else int(size)
 
 
 def _require_switch(name: str, value: object) -> None:
