@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from . import allocator, generators, host_memory, rules, waits
+from . import allocator, faults, generators, host_memory, rules, waits
 from .places import CPU, place_of, storage_of, tensors_in, thread
 
 
@@ -63,6 +63,7 @@ class Graph:
         if self.stream == torch.cuda.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         waits.forbid_in_capture("a second capture")
+        faults.meet("capture")
         self.gpu, self._pool, thread.capture = thread.current_gpu, pool or next(pool_handles), self
         self._random_state = generators.defaults[self.gpu].get_state()
         if capture_error_mode == "global":
@@ -76,6 +77,8 @@ class Graph:
             raise RuntimeError("Capture must end on the same stream it began on.")
         thread.capture = None
         _underway.remove(self)
+        if faults.active.failing_captures and self.kernels:
+            self.is_spoilt = True
         allocator.end_allocating_to_pool(self.gpu, self._pool)
         self._holds_pool = RELEASES_SPOILT_POOLS or not self.is_spoilt
         if any(operation.overloadpacket.__name__ in BLAS_KERNELS for operation, *_ in self.kernels):
@@ -102,16 +105,18 @@ class Graph:
         if not self._is_captured:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         waits.forbid_in_capture("a replay")
+        faults.meet("replay")
         if self._workspace_pool is not None and not allocator.pool_users[self.gpu, self._workspace_pool]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered (a freed cuBLAS workspace)")
         with _unseen(), generators.drawing_on(self.gpu):
             for operation, args, kwargs, results in self.kernels:
-                values = operation(*args, **kwargs)
+                values = operation(*host_memory.as_read(operation, args), **kwargs)
                 if host_memory.locked:
                     host_memory.count_reads(operation, args, values)
                 for result, value in zip(results, tensors_in([values])):
                     if result is not None:
-                        result.copy_(value)
+                        is_wrong = faults.active.wrong_replays and result.is_floating_point()
+                        result.copy_(1.5 * value if is_wrong else value)
 
 
 class Capturing(ExitStack):

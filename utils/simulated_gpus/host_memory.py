@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import faults
 from .places import storage_of, tensors_in
 from .traffic import record_read
 
@@ -36,11 +37,12 @@ def separate_addresses() -> Iterator[None]:
 
 
 def _register(address: int, size: int, flags: int) -> int:
+    faults.meet("lock")
     if size <= 0:
         return INVALID_VALUE
     if any(start < address + size and address < start + length for start, length in locked.items()):
         return ALREADY_REGISTERED
-    if sum(locked.values()) + size > limits.locked_bytes:
+    if faults.active.unlockable_ram or sum(locked.values()) + size > limits.locked_bytes:
         return OUT_OF_MEMORY
     locked[address] = size
     return 0
@@ -88,6 +90,18 @@ def is_in_ram(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and hasattr(storage_of(tensor), "_owner")
 
 
+def as_read(operation: Any, args: tuple) -> tuple:
+    """The arguments of a kernel, as it reads them."""
+    if not faults.active.wrong_pinned_reads:
+        return args
+    read = list(args)
+    for position, (declared, value) in enumerate(zip(operation._schema.arguments, args)):
+        is_viewed_or_written = declared.alias_info is not None
+        if isinstance(value, Tensor) and is_in_ram(value) and not is_viewed_or_written:
+            read[position] = torch.zeros_like(value)
+    return tuple(read)
+
+
 def count_reads(operation: Any, args: tuple, result: Any) -> None:
     name, results = operation.overloadpacket.__name__, tensors_in([result])
     for weight in filter(is_in_ram, tensors_in(args[name in ONLY_WRITE :])):
@@ -109,6 +123,6 @@ def count_reads(operation: Any, args: tuple, result: Any) -> None:
 
 class CountsReads(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*as_read(func, args), **kwargs or {})
         count_reads(func, args, result)
         return result

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from . import checks, generators, graphs, host_memory, memory, rules, tf32, waits
+from . import checks, faults, generators, graphs, host_memory, memory, rules, tf32, waits
 from .overrides import OVERRIDES, attribute, to
 from .places import CPU, META, mark, parse, place_of, shared_place, tensors_in, thread
 from .traffic import record_copy, record_sync
@@ -36,6 +36,11 @@ class SimulatedGpus(TorchFunctionMode):
             return func(*args, **kwargs)
         if operation in rules.TRITON_KERNELS and sys.modules.get("triton", sys) is None:  # its import is blocked
             raise ModuleNotFoundError("No module named 'triton'")
+        if operation == "copy_rows":
+            faults.meet("expert_kernel")
+            if faults.active.wrong_expert_kernel:
+                with self:
+                    args = (args[0], args[1].clamp(max=0), *args[2:])
         if tf32.applies_to(operation):
             func = tf32.rounding(func)
         if thread.capture is not None or waits.state.debug_mode:
@@ -84,6 +89,7 @@ class SimulatedGpus(TorchFunctionMode):
             kwargs = kwargs | {"device": "meta" if place == META else "cpu"}
         else:
             place = CPU if is_constructor else _result_place(func, operation, inputs, args, kwargs)
+        args = _as_received(operation, args, place)
         checks.check_generator(kwargs.get("generator"), place)
         with generators.drawing_on(place) if operation.strip("_") in rules.RANDOM else nullcontext():
             is_one_draw = operation == "multinomial" and place >= 0 and (*args, kwargs.get("num_samples"))[1] == 1
@@ -106,6 +112,17 @@ def _only_compares_places(operation: str) -> bool:
     constructors = {constructor.__name__ for constructor in default_device._device_constructors()}
     tables = (constructors, INDEXING, OVERRIDES, rules.HOST_ONLY, rules.UPLOADS, rules.SYNCS)
     return operation.strip("_") not in rules.RANDOM and not any(operation in table for table in tables)
+
+
+def _as_received(operation: str, args: tuple, place: int) -> tuple:
+    """The arguments of a call, with what it copies from another GPU as that arrives."""
+    if operation == "_foreach_copy_":
+        sources = [faults.as_received(source, place_of(source), place_of(to)) for to, source in zip(*args[:2])]
+        return (args[0], sources, *args[2:])
+    position = rules.COPIED_ARGUMENT.get(operation, len(args))
+    if position >= len(args) or not isinstance(source := args[position], Tensor):
+        return args
+    return (*args[:position], faults.as_received(source, place_of(source), place), *args[position + 1 :])
 
 
 def _result_place(func: Any, operation: str, inputs: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from . import faults
 from .checks import clash, common_place
 from .places import CPU, META, address_of, mark, name_of, parse, place_of, storage_of
 from .traffic import record_copy
@@ -22,6 +23,7 @@ def move(tensor: Tensor, place: int, dtype: torch.dtype | None = None, copy: boo
         return moved if dtype == tensor.dtype else mark(Tensor.to(moved, dtype), place)
     if source != place:
         record_copy(tensor, source, place, options.get("non_blocking", False))
+        tensor = faults.as_received(tensor, source, place)
     return mark(Tensor.to(tensor, dtype, copy=copy or source != place, **options), place)
 
 

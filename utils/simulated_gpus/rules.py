@@ -69,6 +69,9 @@ FROM_DATA = _names("tensor as_tensor asarray")
 # Exact names. On a GPU they upload their data, and wait for it to arrive.
 UPLOADS = FROM_DATA | {"new_tensor"}
 
+# Exact names. They copy the argument at this position from any device.
+COPIED_ARGUMENT = {"copy_": 1, "new_tensor": 1, "__setitem__": 2}
+
 # They draw from the generator of their result's device.
 RANDOM = _names("""
     rand randn randint randperm rand_like randn_like randint_like multinomial bernoulli binomial poisson normal uniform

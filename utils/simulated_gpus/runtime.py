@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 import torch.utils.checkpoint
 
-from . import allocator, generators, graphs, host_memory, waits
+from . import allocator, children, generators, graphs, host_memory, waits
 from .memory import attention_kernel, capacity, empty_cache, peak, reserved, resize, used
 from .mode import SimulatedGpus
 from .overrides import group_by_device_and_dtype, make_wrapper_subclass
@@ -109,6 +109,7 @@ def install(count: int, memory: int = 16 * 2**30) -> None:
     machine.gpu_count = count
     capacity.update(dict.fromkeys(range(count), memory))
     _replace_device_functions(count, memory)
+    children.pass_on(install, count, memory)
 
     make_wrapper = functools.partial(make_wrapper_subclass, torch.Tensor._make_wrapper_subclass)
     torch.Tensor._make_wrapper_subclass = staticmethod(make_wrapper)  # type: ignore[method-assign]
