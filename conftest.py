@@ -42,6 +42,21 @@ def cheap_drafts(request, monkeypatch):
         monkeypatch.setattr(assembly, "ModelledCosts", lambda *_: costs(lambda drafted: 1 + 0.02 * drafted, 0.05))
 
 
+@pytest.fixture(autouse=True)
+def checked_gpus():
+    """Each pair of GPUs is checked once in a process. That must not fall to a test that counts copies or memory."""
+    if direct_copies := sys.modules.get("transformers.placement.direct_copies"):
+        torch = sys.modules["torch"]
+        direct_copies.check_pairs(direct_copies.gpus_among(range(torch.cuda.device_count())))
+
+
+@pytest.fixture(autouse=True)
+def no_saved_bus(request, monkeypatch, tmp_path_factory):
+    """What the doctor has measured on this machine must not change a test's plan."""
+    if bus := sys.modules.get("transformers.placement.bus"):
+        monkeypatch.setattr(bus, "FILE", tmp_path_factory.getbasetemp() / f"home-{id(request.node)}" / "bus.json")
+
+
 def pytest_collection_finish():
     """So that a test's `gc.collect()` need not walk all that was imported."""
     gc.collect()

@@ -49,6 +49,7 @@ from transformers.placement.takeover import ATTACHING_FUNCTIONS
         "torch.utils._pytree:tree_map_only",
         "torch:_C._functorch.is_functorch_wrapped_tensor",
         "torch:Tensor._post_accumulate_grad_hooks",
+        "torch.utils._device:_device_constructors",
         # We wrap these:
         "torch.optim:Optimizer._process_value_according_to_param_policy",
         "peft.tuners.tuners_utils:onload_layer",
@@ -57,7 +58,6 @@ from transformers.placement.takeover import ATTACHING_FUNCTIONS
         *(f"{module}:{name}" for module, names in REDISPATCHING_FUNCTIONS.items() for name in names),
         # Of the simulated GPUs and the benchmark alone:
         "torch:_C._functorch.get_unwrapped",
-        "torch.utils._device:_device_constructors",
         "torch.utils._device:CURRENT_DEVICE",
         "torch.utils.checkpoint:_allowed_determinism_checks_to_fns",
         "torch.utils._python_dispatch:TorchDispatchMode",

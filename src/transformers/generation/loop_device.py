@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ..placement.direct_copies import check_pairs
+
 
 def gather_on_loop_device(
     inputs_tensor: torch.Tensor, model_kwargs: dict[str, Any], is_encoder_decoder: bool
@@ -12,6 +14,7 @@ def gather_on_loop_device(
     # Ids that come with embeddings or pixels are the sequence that grows.
     input_ids = None if is_encoder_decoder else model_kwargs.get("input_ids")
     device = (inputs_tensor if input_ids is None else input_ids).device
+    check_pairs(value.device for value in (inputs_tensor, *model_kwargs.values()) if isinstance(value, torch.Tensor))
     for name, value in model_kwargs.items():
         if isinstance(value, torch.Tensor) and (not value.is_floating_point() or name.endswith("mask")):
             model_kwargs[name] = value.to(device)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..utils.versions import require_version
 from .blocks import entry_for
+from .direct_copies import check_pairs, gpus_among
 from .parsed_map import DeviceMap
 from .places import Spelling, canonical, parse_device, present_device
 from .planned_maps import PlannedMap, for_any_head, with_chunk_of
@@ -31,6 +32,7 @@ def prepare_device_map(model: nn.Module, device_map: Mapping[str, Spelling]) -> 
         return device_map
     parsed = DeviceMap.parse(model, for_any_head(model, device_map))
     _require_devices(parsed)
+    check_pairs(gpus_among(parsed.entries.values()))
     spellings = set(parsed.written.values())
     if len(spellings) == 1:
         return with_chunk_of(device_map, {"": spellings.pop()})

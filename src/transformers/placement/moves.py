@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..utils import logging
 from . import formats, targets
 from .compaction import return_freed_memory
+from .direct_copies import check_pairs
 from .dispatch import dispatch, record_map, undispatch, warn_of_cuts
 from .expert_cache import attachment
 from .expert_cache.sizing import cache_settings
@@ -113,10 +114,12 @@ def whole_or_not_at_all(model: nn.Module, relocation: Relocation, finish: Callab
 
 def before_conversion(model: "PreTrainedModel", convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """For `_apply`, which a wrapper's `.to()` reaches too. Gathers a placed model, and returns what is left to do."""
+    method = getattr(convert, "__qualname__", "").partition(".<locals>")[0]
     if not is_placed(model):
+        if method in ("Module.to", "Module.cuda"):
+            _check_the_way(model, convert)
         _move_packed_layers(model, convert)
         return convert
-    method = getattr(convert, "__qualname__", "").partition(".<locals>")[0]
     ends = {convert(torch.empty(0, device=device)).device for device in {CPU, *compute_devices(model)}}
     if len(ends) > 1 or (ends == {CPU} and method not in ("Module.to", "Module.cpu")):
         return _staying_at_home(convert)
@@ -130,6 +133,13 @@ def before_conversion(model: "PreTrainedModel", convert: Callable[[Tensor], Tens
     targets.aim(weights, Placement(DeviceMap.of({"": device})))
     whole_or_not_at_all(model, Relocation(weights, folder=None), partial(undispatch, model))
     return convert
+
+
+def _check_the_way(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """For a plain model, which may be about to go from one GPU to another."""
+    weight = next(model.parameters(), None)
+    if weight is not None and weight.is_cuda:
+        check_pairs([weight.device, convert(torch.empty(0, device=weight.device)).device])
 
 
 def _move_packed_layers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

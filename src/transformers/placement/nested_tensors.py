@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .direct_copies import check_pairs
+
 
 def devices_in(values: Iterable[Any]) -> list[torch.device]:
     """The device of each tensor, in order. CPU scalars are left out, since they serve on any device."""
@@ -38,6 +40,8 @@ def moved(value: Any, device: torch.device) -> Any:
     if all(source == device for source in devices_in([value])):
         return value
     if isinstance(value, Tensor):
+        if not torch.compiler.is_compiling():
+            check_pairs([value.device, device])
         return value.to(device)
     return with_items(value, lambda item: moved(item, device))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import formats, optimizer_state
+from .direct_copies import check_pairs
 from .formats.base import is_mapped
 from .formats.wrappers import is_wrapper, largest_inner_tensor, rebuilt, stored_bytes
 from .offload import disk, pinned
@@ -176,6 +177,7 @@ class Relocation:
         self._begun: list[Weight] = []
 
     def run(self) -> None:
+        check_pairs(place for weight in self._weights for place in (weight.tensor.device, weight.target))
         for weight in _in_order(self._weights):
             self._begun.append(weight)
             try:

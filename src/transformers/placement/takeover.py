@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from . import formats, targets
 from .blocks import entry_for
+from .direct_copies import check_pairs, gpus_among
 from .dispatch import dispatch, undispatch
 from .hooks import device_hook, is_model
 from .loading import give_values
@@ -22,6 +23,7 @@ from .moves import whole_or_not_at_all
 from .offload import disk
 from .offload.folders import OwnFolder, own_folder
 from .parsed_map import DeviceMap
+from .places import canonical
 from .relocation import CPU, Relocation, Weight, weights_of
 from .targets import Placement
 
@@ -41,10 +43,25 @@ def _ours_first(attach: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(attach)
     def attach_ours_or_theirs(*args: Any, **kwargs: Any) -> None:
         options = inspect.signature(attach).bind(*args, **kwargs).arguments
-        if not _offload(options.pop("module"), options):
-            attach(*args, **kwargs)
+        model = options.pop("module")
+        if _is_ours(model):
+            _check_gpus(model, options.get("execution_device"))
+            if _offload(model, options):
+                return
+        attach(*args, **kwargs)
 
     return attach_ours_or_theirs
+
+
+def _is_ours(model: nn.Module) -> bool:
+    return any(is_model(part) or type(part).__module__.startswith("transformers.") for part in model.modules())
+
+
+def _check_gpus(model: nn.Module, execution_device: Any) -> None:
+    """Those that the weights are on, and those that they go to."""
+    devices = execution_device.values() if isinstance(execution_device, Mapping) else [execution_device]
+    places = [canonical(device) for device in devices if device is not None]
+    check_pairs([*gpus_among(places), *(weight.device for weight in model.parameters())])
 
 
 class _Store:
@@ -74,10 +91,9 @@ class _Store:
 
 def _offload(model: nn.Module, options: dict[str, Any]) -> bool:
     """Returns whether it has placed the model."""
-    is_ours = any(is_model(part) or type(part).__module__.startswith("transformers.") for part in model.modules())
     # accelerate moves a quantized weight by building it anew, which it cannot do for every format.
     splits_packed_layers = isinstance(options.get("offload"), Mapping) and any(map(formats.format_of, model.modules()))
-    if not is_ours or (options.get("weights_map") is None and not splits_packed_layers):
+    if options.get("weights_map") is None and not splits_packed_layers:
         return False
     store = _Store(options.get("weights_map") or {})
     device_map = _device_map(options, store)

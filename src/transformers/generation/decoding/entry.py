@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ...placement.direct_copies import check_pairs
 from ...utils import ModelOutput, logging
 from ..configuration_utils import GenerationConfig, GenerationMode
 from ..originals import is_from_library, is_original
@@ -22,6 +23,9 @@ REPLAYED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, Generatio
 
 
 def decode_with_draft(call: Call) -> Tensor | ModelOutput | None:
+    if call.draft_model is not None:
+        # A draft need not be a `PreTrainedModel`.
+        check_pairs([call.input_ids.device, call.model.device, getattr(call.draft_model, "device", None)])
     plan = plan_call(call)
     if plan is None:
         _warn_of_what_upstreams_loop_lacks(call)

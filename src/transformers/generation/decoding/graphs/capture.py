@@ -10,10 +10,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ....placement.captures import between_captures, capture_lock
+from ....placement.torch_calls import (
+    METADATA,
+    MOVES,
+    WRITES,
+    asks_only_for_device,
+    gpus_of_arguments,
+    name_of,
+    requested_device,
+)
 from .cuda_graphs import begin_capture, capture_settings, capture_stream, end_capture, reset_streams
 from .obstacles import NotReplayable
 from .rehearsal import as_if_captured
-from .torch_calls import METADATA, MOVES, WRITES, asks_only_for_device, gpus_of_arguments, name_of, requested_device
 
 
 class _Transfer(NamedTuple):

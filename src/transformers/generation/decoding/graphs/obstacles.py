@@ -22,6 +22,7 @@ from ....cache_utils import (
     StaticLayer,
     StaticSlidingWindowLayer,
 )
+from ....placement import host_route
 from ....placement.expert_cache.attachment import why_the_host_waits
 from ....placement.hooks import compute_devices
 from ....utils import logging
@@ -59,8 +60,11 @@ def warn(model: nn.Module, reason: str) -> None:
 
 def obstacle(model: "PreTrainedModel") -> str | None:
     """Why the model cannot be replayed, or None."""
-    if not any(device.type == "cuda" for device in compute_devices(model)):
+    devices = compute_devices(model)
+    if not any(device.type == "cuda" for device in devices):
         return "it is on no CUDA GPU"
+    if host_route.is_used_among(devices):
+        return "copies between its GPUs go through the host, as direct ones are corrupt"
     if getattr(model, "_device_mesh", None) is not None:
         return "it is spread over ranks"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:

@@ -13,8 +13,8 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
+from ....placement.torch_calls import METADATA, name_of
 from .fingerprint import Address, address_of
-from .torch_calls import METADATA, name_of
 
 
 Result = TypeVar("Result")

@@ -1,4 +1,4 @@
-"""Reads the calls that a torch function mode sees."""
+"""Reads the calls that a torch function mode or a wrapper sees."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ def requested_device(name: str, args: tuple, kwargs: dict[str, Any]) -> torch.de
     """The device that a call asks for, if any. A GPU comes with its index."""
     requested = kwargs.get("device")
     if requested is None and name in MOVES:
-        requested = _positional_device(args[1:])
+        requested = _positional_device([*args[1:], kwargs.get("other")])
     if requested is None and name == "cuda":
         requested = "cuda"
     if requested is None:
@@ -48,7 +48,7 @@ def asks_only_for_device(name: str, args: tuple, kwargs: dict[str, Any]) -> bool
     return not torch.is_tensor(args[1]) and kwargs.keys() <= {"non_blocking"}
 
 
-def _positional_device(args: tuple) -> int | str | torch.device | None:
+def _positional_device(args: list[Any]) -> int | str | torch.device | None:
     for arg in args:
         if isinstance(arg, torch.Tensor):
             return arg.device
