@@ -196,7 +196,7 @@ def _replace_device_functions(count: int, memory: int) -> None:
         mem_get_info=_per_gpu(lambda gpu: (capacity[gpu] - reserved(gpu), memory)),
         get_device_name=_returning(NAME),
         get_device_capability=_returning(CAPABILITY),
-        get_device_properties=_returning(properties),
+        get_device_properties=_per_gpu(lambda gpu: SimpleNamespace(**vars(properties), uuid=gpu)),
         is_bf16_supported=_returning(True),
         is_current_stream_capturing=graphs.is_capturing,
         cudart=_returning(host_memory.runtime),
