@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 
+WRONG_RESULT = "Triton's kernel gave a wrong result"
+
+
 def copy_rows(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:
     """`destination[places] = source[rows]`, but for negative rows. With `rows` on a GPU, the host does not wait."""
     if rows.is_cpu:
@@ -33,7 +36,7 @@ def kernel_obstacle(gpu: torch.device) -> str | None:
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows
         first_line = str(error).strip().partition("\n")[0]
         return f"Triton failed with {type(error).__name__}: {first_line}"
-    return None if destination.tolist() == [[4, 5], [0, 0], [0, 0]] else "Triton's kernel gave a wrong result"
+    return None if destination.tolist() == [[4, 5], [0, 0], [0, 0]] else WRONG_RESULT
 
 
 def _copy_rows_with_triton(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:
