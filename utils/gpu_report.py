@@ -1,12 +1,8 @@
-"""Runs on real GPUs what has only run on simulated ones, and writes one page that is safe to share."""
+"""Runs the doctor and the tests on real GPUs, and writes one page that is safe to share."""
 
 import argparse
-import getpass
-import importlib.metadata
 import os
-import platform
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +13,9 @@ import gpu_aliases
 import torch
 
 from patchset import ROOT
+from transformers.cli.doctor import TIME_LIMIT
+from transformers.doctor.privacy import scrubbed
+from transformers.doctor.report import Report, examine
 
 
 REPORT = ROOT / "gpu-report.md"
@@ -60,24 +59,6 @@ PARTS = {
 }
 
 
-def scrubbed(text: str) -> str:
-    """Without addresses, absolute paths, and the names of this machine and its user."""
-    text = re.sub(r"\w+://\S+", "<url>", text.replace(f"{ROOT}{os.sep}", ""))
-    text = re.sub(r"(?<![\w.>])(?:~|\.\.|[A-Z]:)?[/\\][\w.@-]+[/\\][^\s'\":,)]*", "<path>", text)
-    host = socket.gethostname()
-    for name in (host, host.partition(".")[0], getpass.getuser()):
-        text = re.sub(rf"\b{re.escape(name)}\b", "<name>", text)
-    return text
-
-
-def machine() -> str:
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    rows = {f"GPU {index}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for index, gpu in enumerate(gpus)}
-    rows |= {"Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
-    rows |= {name: importlib.metadata.version(name) for name in ("torch", "accelerate", "transformers")}
-    return "| Part | What |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in rows.items())
-
-
 def verdict(result: subprocess.CompletedProcess[str]) -> str:
     """With pytest's counts, since a run that skips most of its tests has not shown much."""
     last_line = result.stdout.strip().rpartition("\n")[2]
@@ -85,9 +66,9 @@ def verdict(result: subprocess.CompletedProcess[str]) -> str:
     return f"FAILED ({counts or f'exit code {result.returncode}'})" if result.returncode else counts or "done"
 
 
-def write_report(parts: list[Part], destination: Path, aliases: dict[str, str]) -> bool:
-    """Returns whether no part failed. `aliases` is the environment that shows one GPU as several, or empty."""
-    sections, codes = ["# GPU report", machine()], []
+def write_report(findings: Report, parts: list[Part], destination: Path, aliases: dict[str, str]) -> bool:
+    """Returns whether nothing failed. `aliases` is the environment that shows one GPU as several, or empty."""
+    sections, codes = ["# GPU report", str(findings)], []
     for part in parts:
         print(f"{part.title}...", flush=True)
         start, extra = time.monotonic(), aliases if part.takes_aliases else {}
@@ -98,12 +79,13 @@ def write_report(parts: list[Part], destination: Path, aliases: dict[str, str]) 
         )
         codes.append(result.returncode)
         output = (result.stdout + result.stderr[-2000:] * bool(result.returncode)).strip()
+        output = output.replace(f"{ROOT}{os.sep}", "")  # paths in the repository may stay
         how = f"{time.monotonic() - start:.0f} s" + ", on one GPU under four aliases: no races, no real link" * bool(
             extra
         )
         sections += [f"## {part.title}: {verdict(result)}", f"{how}.", f"````\n{scrubbed(output)}\n````"]
         destination.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    return not any(codes)
+    return findings.passed and not any(codes)
 
 
 def main() -> int:
@@ -114,7 +96,8 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit(f"This needs a real GPU, and torch {torch.__version__} finds none. `make test` simulates them.")
     aliases = gpu_aliases.environment() if torch.cuda.device_count() == 1 else {}
-    passed = write_report([PARTS[name] for name in options.parts], options.output, aliases)
+    print("The doctor...", flush=True)
+    passed = write_report(examine(TIME_LIMIT), [PARTS[name] for name in options.parts], options.output, aliases)
     print(f"Wrote {options.output.name}.")
     return int(not passed)
 

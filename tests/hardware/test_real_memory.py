@@ -1,4 +1,4 @@
-"""What simulated GPUs only model, or cannot: cuBLAS's workspace, the driver's addresses, `fork()`, the allocator."""
+"""What simulated GPUs only model, or cannot: cuBLAS's workspace, `fork()`, the allocator."""
 
 import gc
 import os
@@ -66,11 +66,6 @@ def test_a_spoilt_capture_leaks_nothing():
 def test_a_rehearsal_knows_this_platforms_words_for_a_wait():
     with pytest.raises(NotReplayable, match="the host waits"):
         rehearse(lambda: torch.ones(1, device=GPU).item())
-
-
-def test_a_kernel_reads_pinned_pages_at_the_address_that_the_driver_gave():
-    values = torch.arange(MIB)
-    assert torch.equal((pages.mapped_copy(values, GPU) + 1).cpu(), values + 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
