@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..placement.call_record import current_record
+from ..placement.direct_copies import check_pairs
 
 
 def gather_on_loop_device(
@@ -16,6 +17,7 @@ def gather_on_loop_device(
     main_input = inputs_tensor if input_ids is None else input_ids
     device = main_input.device
     current_record().input_shape = tuple(main_input.shape)
+    check_pairs(value.device for value in (inputs_tensor, *model_kwargs.values()) if isinstance(value, torch.Tensor))
     for name, value in model_kwargs.items():
         if isinstance(value, torch.Tensor) and (not value.is_floating_point() or name.endswith("mask")):
             model_kwargs[name] = value.to(device)

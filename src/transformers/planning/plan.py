@@ -6,6 +6,7 @@ from typing import Any
 
 from ..generation.decoding.capabilities.speed import BUS, PAGEABLE_BUS
 from ..placement.blocks import cut_blocks, tied_groups
+from ..placement.bus import saved_bus
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place, in_order
 from ..placement.plan_files import choices_in
@@ -13,6 +14,7 @@ from ..placement.planned_maps import PlannedMap
 from ..placement.refusals import No
 from .fast_paths import has_only_cuda_gpus
 from .footprint import Footprint
+from .memory import are_here
 from .recipes import Recipe
 from .rendering import render
 from .usage import Layout, Usage
@@ -117,6 +119,8 @@ class PlacementPlan:
 
 def _bus_of(main: Place, budgets: Mapping[Place, int]) -> dict[str, Any]:
     """In bytes a second: what `transformers doctor` has measured for that GPU, or else those of PCIe 4 x16."""
+    if isinstance(main, int) and are_here(budgets) and (measured := saved_bus(main)):
+        return measured._asdict() | {"is_measured": True}
     return {"pinned": BUS, "pageable": PAGEABLE_BUS, "is_measured": False}
 
 

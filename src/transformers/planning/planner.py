@@ -12,9 +12,9 @@ from ..placement.choices import REPLAY
 from ..placement.expert_cache.sizing import cache_size
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place, in_order
-from ..placement.sizes import exact_size
 from ..placement.planned_maps import PlannedMap
 from ..placement.refusals import No
+from ..placement.sizes import exact_size
 from ..utils import requires_backends
 from . import caching
 from .arranging import Arrangement, Arranger, Budgets, first_that_fits

@@ -8,6 +8,9 @@ from torch import Tensor
 from ..refusals import No, first_line
 
 
+WRONG_RESULT = No("Triton's kernel gave a wrong result", "Install the Triton that came with your torch")
+
+
 def copy_rows(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:
     """`destination[places] = source[rows]`, but for negative rows. With `rows` on a GPU, the host does not wait."""
     if rows.is_cpu:
@@ -35,9 +38,7 @@ def kernel_obstacle(gpu: torch.device) -> No | None:
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows
         reason = f"Triton failed with {type(error).__name__}: {first_line(error)}"
         return No(reason, "Install a C compiler, and the Triton that came with your torch")
-    if destination.tolist() != [[4, 5], [0, 0], [0, 0]]:
-        return No("Triton's kernel gave a wrong result", "Report it, with the table of `transformers doctor`")
-    return None
+    return None if destination.tolist() == [[4, 5], [0, 0], [0, 0]] else WRONG_RESULT
 
 
 def _copy_rows_with_triton(source: Tensor, rows: Tensor, destination: Tensor, places: Tensor) -> None:

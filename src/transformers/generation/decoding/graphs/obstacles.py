@@ -22,6 +22,7 @@ from ....cache_utils import (
     StaticLayer,
     StaticSlidingWindowLayer,
 )
+from ....placement import direct_copies, host_route
 from ....placement.call_record import CallRecord
 from ....placement.choices import REPLAY
 from ....placement.expert_cache.attachment import why_the_host_waits
@@ -72,8 +73,13 @@ def step_aside(model: nn.Module, no: No, record: CallRecord) -> None:
 
 def obstacle(model: "PreTrainedModel") -> No | None:
     """Why the model cannot be replayed, or None."""
-    if not any(device.type == "cuda" for device in compute_devices(model)):
+    devices = compute_devices(model)
+    if not any(device.type == "cuda" for device in devices):
         return No("it is on no CUDA GPU", "Put it on one, where there is one")
+    if host_route.is_used_among(devices):
+        return No(
+            "copies between its GPUs go through the host, as direct ones are corrupt", direct_copies.CURE.rstrip(".")
+        )
     if getattr(model, "_device_mesh", None) is not None:
         return No("it is spread over ranks", "Split it with a device map")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
