@@ -67,7 +67,7 @@ def needed(variants: dict[str, Variant], kind: str, index: int) -> dict[str, Var
     return {name: variant for name, variant in variants.items() if not is_left_out.get(name)}
 
 
-def timed(variants: dict[str, Variant], ids: list[int], tokens: int, is_reversed: bool) -> Seconds:
+def timed(variants: dict[str, Variant], ids: list[int], tokens: int, is_reversed: bool, right: str) -> Seconds:
     """Per new token, with the prompt's pass. llama.cpp rounds otherwise, so its text may be of another length."""
     seconds = {}
     texts = {}
@@ -75,9 +75,9 @@ def timed(variants: dict[str, Variant], ids: list[int], tokens: int, is_reversed
         start = time.perf_counter()
         texts[name] = variants[name](ids, tokens)
         seconds[name] = (time.perf_counter() - start) / len(texts[name])
-    others = [name for name in variants if texts[name] != texts["kernel"]]
+    others = [name for name in variants if texts[name] != texts[right]]
     details = ", ".join(f"{name} {1000 * seconds[name]:.0f}" for name in variants)
-    print(f"{len(texts['kernel'])} tokens, ms for each: {details}. Another text: {others}", file=sys.stderr)
+    print(f"{len(texts[right])} tokens, ms for each: {details}. Another text: {others}", file=sys.stderr)
     return seconds
 
 
@@ -114,7 +114,7 @@ def main() -> None:
             for index, text in enumerate(texts):
                 chat = [{"role": "user", "content": text}]
                 ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
-                seconds = timed(needed(variants, kind, index), ids, options.tokens, is_reversed=index % 2 == 1)
+                seconds = timed(needed(variants, kind, index), ids, options.tokens, index % 2 == 1, right="kernel")
                 results[kind].append(seconds)
 
     # By title: the variant, and the start of the names of those whose best it is compared with

@@ -50,12 +50,14 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
 
 
 @contextmanager
-def server(program: str, target: Path, draft: Path, options: list[str]) -> Iterator[str]:
+def server(program: str, target: Path, draft: Path | None, options: list[str]) -> Iterator[str]:
     """Yields its address on this machine."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [program, "--model", str(target), "--model-draft", str(draft), "--spec-type", "draft-simple", *options]
+    command = [program, "--model", str(target), *options]
+    if draft is not None:
+        command += ["--model-draft", str(draft), "--spec-type", "draft-simple"]
     command += [
         "--port",
         str(port),

@@ -19,16 +19,13 @@ MIB = 2**20
 LIMIT = 256
 NEW_TOKENS = {"max_new_tokens": 24}
 SIZES = {"hidden_size": 128, "max_position_embeddings": LIMIT, "initializer_range": 0.15}
+EXPERTS = {"intermediate_size": 512, "num_local_experts": 16, "num_experts_per_tok": 1}
 KINDS = {
     "dense": ("llama", SIZES | {"intermediate_size": 1024, "num_hidden_layers": 6}),
-    "mixture": (
-        "mixtral",
-        SIZES
-        | {"intermediate_size": 256, "num_local_experts": 8, "num_hidden_layers": 8, "max_position_embeddings": 2048},
-    ),
+    "mixture": ("mixtral", SIZES | EXPERTS | {"head_dim": 8, "max_position_embeddings": 1024}),
 }
 # For each kind, a GPU that holds its calls but not all of its weights
-SMALL_GPU = {"dense": 11 * MIB, "mixture": 36 * MIB}
+SMALL_GPU = {"dense": 11 * MIB, "mixture": 44 * MIB}
 
 simulated = pytest.mark.skipif(not simulated_gpus.is_installed(), reason="needs GPUs of a chosen size")
 

@@ -111,22 +111,9 @@ def test_one_setting_gives_one_devices_tokens_replayed_on_a_gpu_that_is_too_smal
 def test_a_quantized_mixture():
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     whole = load("mixture", 0, quantization_config=config)
-    planned = plan_placement(checkpoint("mixture"), None, {0: "1GiB"}, max_length=2048, quantization_config=config)
-    weights = planned.to_dict()["devices"][0]["weights"]
-    budget = next(
-        budget
-        for size in range(8 * MIB, 40 * MIB, weights // 4)
-        if plan_placement(
-            checkpoint("mixture"),
-            None,
-            budget := {0: size, "cpu": "1GiB"},
-            max_length=2048,
-            quantization_config=config,
-        ).expert_cache
-    )
-    model = load("mixture", max_memory=budget, quantization_config=config)
+    model = load("mixture", max_memory={0: "24MiB", "cpu": "1GiB"}, quantization_config=config)
     assert tokens_of(model) == tokens_of(whole)
-    assert paths_on(model) >= {"pinning", "cache of experts"}
+    assert paths_on(model) == {"pinning", "cache of experts", "replay"}
 
 
 def test_the_longest_call_fits():
@@ -194,7 +181,7 @@ class TestExplicitArguments:
         budget = small_budget("mixture")
         asked = {"max_memory": budget}
         if is_object:
-            asked = {"device_map": plan_placement(checkpoint("mixture"), None, budget, max_length=2048)}
+            asked = {"device_map": plan_placement(checkpoint("mixture"), None, budget, max_length=1024)}
         assert paths_on(load("mixture", offload_pinned=False, **asked)) == set()
         assert paths_on(load("mixture", expert_cache=0, **asked)) == {"pinning", "replay"}
 
@@ -296,7 +283,8 @@ class TestDrafts:
         lengths = passes_of(draft)
         model = load("dense", 0)
         with count_forwards(model) as passes:
-            assert tokens_of(model, assistant_model=draft, num_assistant_tokens=5) == expected("dense")
+            tokens = tokens_of(model, assistant_model=draft, num_assistant_tokens=5, assistant_confidence_threshold=0)
+        assert tokens == expected("dense")
         assert lengths[:3] == [3, 3, 2] and len(passes) <= 6
 
 

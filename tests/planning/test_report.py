@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 import simulated_gpus
 from transformers import BitsAndBytesConfig, explain_placement
-from transformers.generation import calls
+from transformers.generation import call_records
 from transformers.generation.decoding.graphs import obstacles
 from transformers.generation.decoding.graphs.recording import Recording
 
@@ -66,7 +66,7 @@ def test_what_is_where(is_pinned):
         ("dense", {"": 0, "model.layers.[2-5]": "cpu"}, {"offload_pinned": True}, 0.001),
         ("mixture", EXPERTS_IN_RAM, {}, 0.001),
         ("mixture", EXPERTS_IN_RAM, {"expert_cache": "12MiB"}, 0.001),
-        ("mixture", EXPERTS_IN_RAM, {"offload_pinned": True}, 0.05),
+        ("mixture", EXPERTS_IN_RAM, {"offload_pinned": True}, 0.15),  # modelled, with random routing
     ],
 )
 def test_the_bytes_are_those_that_cross(kind, device_map, options, tolerance):
@@ -126,7 +126,7 @@ def test_collecting_adds_no_wait_and_asking_empties_no_cache():
             model.generate(**inputs, **NEW_TOKENS, use_cuda_graph=True)
         return traffic.syncs, traffic.bytes
 
-    with mock.patch.object(calls, "recording", mock.MagicMock()):
+    with mock.patch.object(call_records, "recording", mock.MagicMock()):
         unrecorded = traffic_of_a_second_call(between=lambda _: None)
     assert traffic_of_a_second_call(between=explain_placement) == unrecorded
 

@@ -5,6 +5,7 @@ A product saves its weight for the backward pass, so a forward pass would end wi
 `saving_origins` it saves where the copy came from, and the backward pass copies again.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,12 @@ class _Origin:
     copy_again: Callable[[Tensor], Tensor]
 
 
+class _Latest(threading.local):
+    def __init__(self) -> None:
+        self.copy: Callable[[], Tensor | None] = lambda: None
+
+
+_latest = _Latest()
 _origins: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]" = weakref.WeakKeyDictionary()
 
 
@@ -44,7 +51,8 @@ def count_copy(copy: Tensor) -> Tensor:
 
 def note_copy(copy: Tensor, source: Tensor) -> Tensor:
     """For a `copy` that `source.to()` has made."""
-    count_copy(copy)
+    if _latest.copy() is not copy:  # the net sees the call in `fetch` too
+        _latest.copy = weakref.ref(count_copy(copy))
     if _can_be_saved(copy, source):
         like = copy.new_empty(0)
         note_origin(copy, source, lambda source: source.to(like))

@@ -1,13 +1,9 @@
-"""What surrounds each call of `generate()`: its record, and the settings that the model's plan supplies."""
+"""Gives a call of `generate()` the settings that the model's plan has chosen."""
 
-import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ..placement.call_record import current_record, recording
-from ..placement.choices import REPLAY, Choices, choices_of
+from ..placement.call_record import current_record
+from ..placement.choices import REPLAY, choices_of
 from ..placement.refusals import No
 from .configuration_utils import GenerationConfig, GenerationMode
 from .decoding.entry import check_replay
@@ -15,25 +11,6 @@ from .decoding.entry import check_replay
 
 if TYPE_CHECKING:
     from ..modeling_utils import PreTrainedModel
-
-PLANNED_FOR = "The model's placement was planned for"
-
-
-def keeps_a_record(generate: Callable[..., Any]) -> Callable[..., Any]:
-    """It also tells a call that runs out of memory what was planned."""
-
-    @functools.wraps(generate)
-    def recorded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with recording(self):
-                return generate(self, *args, **kwargs)
-        except torch.OutOfMemoryError as error:
-            choices = choices_of(self)
-            if choices is not None and choices.max_length and PLANNED_FOR not in str(error):
-                error.args = (f"{error}\n{_how_to_plan_for_more(choices)}",)
-            raise
-
-    return recorded
 
 
 def settle_fast_paths(
@@ -65,11 +42,3 @@ def _is_open(name: str, config: GenerationConfig, kwargs: dict) -> bool:
 def _may_chunk(config: GenerationConfig) -> bool:
     """Chunks need a cache, and would return the states of the last one alone."""
     return bool(config.use_cache) and not config.output_attentions and not config.output_hidden_states
-
-
-def _how_to_plan_for_more(choices: Choices) -> str:
-    return (
-        f"{PLANNED_FOR} batch_size={choices.batch_size} and max_length={choices.max_length} tokens, with the prompt. "
-        "To plan for more, call `model.set_device_map(transformers.plan_placement(model, batch_size=..., "
-        "max_length=...))`, or give the server `--max-model-len`."
-    )
