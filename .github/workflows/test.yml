@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make quality test
+      - run: .ci/run
         env:
           # The CPU build of torch: the CUDA one takes several GB.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -99,13 +99,12 @@ def by_server(kind):
 def test_one_setting_gives_one_devices_tokens_replayed_on_a_gpu_that_is_too_small(way, kind):
     with small_machine(kind):
         model = way(kind)
-        assert tokens_of(model) == expected(kind)
         with simulated_gpus.count_traffic() as traffic:
-            assert tokens_of(model) == expected(kind)
+            assert tokens_of(model) == tokens_of(model) == expected(kind)
     assert has_pinned_weights(model)
     assert paths_on(model) == {"pinning", "replay"} | ({"cache of experts"} if kind == "mixture" else set())
     assert replayed_steps(model) == NEW_TOKENS["max_new_tokens"] - 2  # all but the prompt's, and one that is checked
-    assert traffic.syncs < 4 * NEW_TOKENS["max_new_tokens"]
+    assert traffic.syncs < 2 * (2 * NEW_TOKENS["max_new_tokens"])
 
 
 def test_a_quantized_mixture():

@@ -12,7 +12,7 @@ from .git import git
 
 
 # The oldest that the tests run with, in place of upstream's own floors
-FLOORS = {"accelerate": "1.16.0", "torch": "2.13.0", "peft": "0.22.0"}
+FLOORS = {"accelerate": "1.16.0", "torch": "2.11.0", "peft": "0.22.0"}
 CHANGE_NOTICE = b"# Changed by anydevice: see the patches/ folder of its repository.\n"
 
 

@@ -52,7 +52,7 @@ def _last_call(call: dict[str, Any] | None) -> Iterator[str]:
     yield "The last call:"
     yield f"  {call['steps_replayed']} of {call['steps']} steps were replayed."
     if call["draft_steps_replayed"]:
-        yield f"  So were {call['draft_steps_replayed']} steps of the draft."
+        yield f"  {call['draft_steps_replayed']} steps of the draft were replayed."
     fetched = f"  {format_size(call['bytes_fetched'])} were fetched from RAM and disk"
     if call["bytes_read_in_place"]:
         fetched += f", with a modelled {format_size(call['bytes_read_in_place'])} of pinned weights"

@@ -1,5 +1,8 @@
+import tempfile
 import unittest
+from unittest import mock
 
+import torch
 from torch import nn
 
 from transformers import (
@@ -12,7 +15,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.integrations.accelerate import expand_device_map, get_balanced_memory, infer_auto_device_map
-from transformers.testing_utils import require_accelerate, require_torch, require_torch_multi_gpu
+from transformers.testing_utils import require_accelerate, require_torch, require_torch_gpu, require_torch_multi_gpu
 
 
 @require_accelerate
@@ -112,3 +115,18 @@ class NestedNoSplitModulesTest(unittest.TestCase):
             vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
         )
         self.assertIn("LlamaDecoderLayer", Model(config)._no_split_modules)
+
+
+@require_accelerate
+@require_torch_gpu
+class WarmupOnASmallGpuTest(unittest.TestCase):
+    def test_gpu_of_one_gib(self):
+        config = LlamaConfig(
+            vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+        )
+        saved = LlamaForCausalLM(config)
+        with tempfile.TemporaryDirectory() as folder:
+            saved.save_pretrained(folder)
+            with mock.patch("torch.cuda.mem_get_info", return_value=(2**30, 2**30)):
+                loaded = LlamaForCausalLM.from_pretrained(folder, device_map=0)
+        torch.testing.assert_close(loaded.lm_head.weight, saved.lm_head.weight.to(0))

@@ -1,5 +1,6 @@
 """Whether two runs of a step gave the same numbers, within rounding."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -28,7 +29,11 @@ def is_close(actual: dict[str, Any], expected: dict[str, Any], tolerance: float)
     expected_tensors = _tensors_in(expected)
     if _shapes_and_dtypes(actual_tensors) != _shapes_and_dtypes(expected_tensors):
         return False
-    return all(_is_tensor_close(ours, theirs, tolerance) for ours, theirs in zip(actual_tensors, expected_tensors))
+    # The host waits once for each GPU, and not for each layer's keys.
+    verdicts_by_device = defaultdict(list)
+    for ours, theirs in zip(actual_tensors, expected_tensors):
+        verdicts_by_device[ours.device].append(_is_tensor_close(ours, theirs, tolerance))
+    return all(torch.stack(verdicts).all() for verdicts in verdicts_by_device.values())
 
 
 def _tensors_in(outputs: dict[str, Any]) -> list[torch.Tensor]:
@@ -39,12 +44,11 @@ def _shapes_and_dtypes(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, to
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _is_tensor_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def _is_tensor_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> torch.Tensor:
     expected = expected.to(actual.device)
-    if torch.equal(actual, expected):
-        return True
+    is_equal = (actual == expected).all()
     if tolerance == 0:
-        return False
+        return is_equal
     actual = actual.float()
     expected = expected.float()
     # An infinity is left out where both have it, and counts as an error where only one does.
@@ -52,4 +56,4 @@ def _is_tensor_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: fl
     counts = is_ordinary | (actual != expected)
     error = (actual - expected).where(counts, 0).norm()
     scale = expected.where(is_ordinary, 0).norm()
-    return bool(error <= tolerance * scale)
+    return is_equal | (error <= tolerance * scale)
