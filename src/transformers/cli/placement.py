@@ -12,7 +12,7 @@ from .options import with_one_line_errors
 
 @with_one_line_errors
 def placement(
-    model: Annotated[str, typer.Argument(help="The model ID, or a folder with its config.json.")],
+    model: Annotated[str, typer.Argument(help="The model ID, or a folder with its config.json, or an adapter's.")],
     assistant: Annotated[str | None, typer.Option(help="A draft model to place with it.")] = None,
     max_memory: Annotated[
         str | None, typer.Option(help="Such as 0=24GiB,1=24GiB,cpu=64GiB. By default, the free memory here.")
@@ -39,6 +39,10 @@ def placement(
     expert_cache: Annotated[
         str | None, typer.Option(help="GPU memory for the experts in use, or 0 for none. By default, what is spare.")
     ] = None,
+    training: Annotated[
+        str | None, typer.Option(metavar="lora|full", help="Leave room for a step with AdamW, and not to generate.")
+    ] = None,
+    gradient_checkpointing: Annotated[bool, typer.Option(help="Plan that step with gradient checkpointing.")] = False,
 ) -> None:
     """Plan where a model's weights go, with room to generate, before loading anything."""
     from ..placement.plan_files import read_device_maps
@@ -59,6 +63,8 @@ def placement(
         use_cuda_graph=use_cuda_graph,
         offload_pinned=offload_pinned,
         expert_cache=expert_cache,
+        training=training,
+        gradient_checkpointing=gradient_checkpointing,
     )
     typer.echo(json.dumps(plan.to_dict(), indent=2) if output_format == "json" else plan)
 

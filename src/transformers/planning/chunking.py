@@ -15,7 +15,7 @@ RESCALING_ROPES = ("dynamic", "longrope")
 
 def with_smaller_chunks(target: Footprint, workload: Workload) -> list[Workload]:
     """`workload` in each chunk that is shorter than its own pass, from the longest."""
-    if target.model.config.is_encoder_decoder or not target.model.can_generate():
+    if workload.training or target.model.config.is_encoder_decoder or not target.model.can_generate():
         return []
     longest = workload.prefill_chunk_size or target.length(workload)
     return [replace(workload, prefill_chunk_size=chunk) for chunk in CHUNKS if chunk < longest]

@@ -2,25 +2,31 @@
 
 import copy
 import importlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..integrations.accelerate import compute_module_sizes
-from ..models.auto import AutoConfig, modeling_auto
+from ..models.auto import modeling_auto
 from ..placement.places import Place
 from ..quantizers.auto import AutoHfQuantizer
-from ..utils import ContextManagers
+from ..utils import ContextManagers, logging
+from . import adapters
 from .matrices import PackedSize
 from .quantization import Quantization
 
 
 if TYPE_CHECKING:
+    from peft import PeftConfig
+
     from ..modeling_utils import PreTrainedModel
 
+
+logger = logging.get_logger(__name__)
 
 GENERATING = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -77,6 +83,11 @@ class EmptyModel:
         model: Not quantized, so that it can be traced.
         sizes: By weight name, as it runs on the GPUs of `budgets`. A tied weight counts under its source alone.
         packed: By name, the sizes of the quantized weights in more detail.
+        adapted: `model` as it runs, with PEFT's layers. Without an adapter it is `model` itself.
+        adapter_sizes: Those of `sizes` that stand for adapters. Each is all that they add to one module.
+        trained_by_adapter: By name in `sizes`, the bytes that get a gradient when the adapter is trained.
+        merged: By name, the bytes of the weights that the adapter is added to anew in each pass.
+        default_adapter: The LoRA that `needs_adapter` has added, or None.
     """
 
     def __init__(
@@ -85,7 +96,17 @@ class EmptyModel:
         dtype: torch.dtype | None,
         quantization_config: Any,
         budgets: Mapping[Place, int] | None = None,
+        *,
+        adapter: "PeftConfig | None" = None,
+        needs_adapter: bool = False,
     ) -> None:
+        """
+        `source` is a loaded model, or the name of a model or of an adapter.
+
+        `adapter` is added to the adapters that `source` has, and is then the one that runs. With `needs_adapter`, a
+        model that has none gets the default LoRA.
+        """
+        saved_adapter = None
         if isinstance(source, nn.Module):
             source = _without_peft_wrapper(source)
             kind = type(source)
@@ -94,8 +115,9 @@ class EmptyModel:
         elif isinstance(source, Unloaded):
             kind = source.kind
             config = copy.deepcopy(source.config)
+            saved_adapter = adapters.find_adapter(source.adapter) if source.adapter else None
         else:
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+            source, config, saved_adapter = adapters.read_checkpoint(source)
             kind = _model_class(config)
         config.dtype = dtype or config.dtype or torch.float32
         saved = vars(config).pop("quantization_config", None)
@@ -107,8 +129,19 @@ class EmptyModel:
         packed = self.quantization.sizes(self.model, source, budgets)
         self.packed = self._packed_by_library() if packed is None else packed
         self.sizes = self.plain_sizes | {name: size.total for name, size in self.packed.items()}
+
+        self.adapted = self.model
+        self.adapter_sizes: Counter[str] = Counter()
+        self.trained_by_adapter: dict[str, int] = {}
+        self.merged: dict[str, int] = {}
+        self.default_adapter: PeftConfig | None = None
         if isinstance(source, nn.Module):
-            self._add_adapters(source)
+            self._add_adapters_of(source)
+        for new in filter(None, (saved_adapter, adapter)):
+            self._add_adapter(new)
+        if needs_adapter and not self.trained_by_adapter:
+            self.default_adapter = adapters.default_lora(bool(self._packed_experts()))
+            self._add_adapter(self.default_adapter)
 
     def decoder_modules(self) -> set[nn.Module]:
         """Those that run for each decoded token. Some models call their head `decoder`."""
@@ -135,15 +168,54 @@ class EmptyModel:
                 by_module[name] = by_module.get(name, 0) + size
         return {name: PackedSize(size) for name, size in by_module.items() if name in self.plain_sizes}
 
-    def _add_adapters(self, source: nn.Module) -> None:
-        """They stay on the GPU, as buffers do."""
-        for path, module in source.named_modules():
-            if layers := [getattr(module, name) for name in getattr(type(module), "adapter_layer_names", ())]:
-                size = sum(weight.nbytes for layer in layers for weight in layer.parameters())
-                self.model.get_submodule(path.replace(".base_layer", "")).register_buffer(
-                    "adapter", torch.empty(0, device="meta")
-                )
-                self.sizes[f"{path}.adapter"] = size
+    def _add_adapters_of(self, loaded: nn.Module) -> None:
+        tensors = adapters.adapter_tensors(loaded)
+        self._count_adapter(tensors)
+        configs = adapters.active_adapters(loaded)
+        if not configs:
+            return
+        for config in configs:
+            adapters.require_same_layers(config)
+        try:
+            self._run_with(configs, in_float32=any(tensor.dtype is torch.float32 for tensor in tensors.values()))
+        except ValueError as error:  # such as VeRA, which PEFT builds only in a `PeftModel`
+            logger.info(f"The working room is for the model without its adapter: {error}")
+            self.trained_by_adapter = dict(self.adapter_sizes)
+
+    def _add_adapter(self, config: "PeftConfig") -> None:
+        adapters.require_same_layers(config)
+        self._run_with([config], in_float32=True)
+        tensors = adapters.adapter_tensors(self.adapted)
+        if not self._packed_experts().isdisjoint(adapters.sizes_by_module(tensors, self.model)):
+            raise ValueError(
+                "The adapter targets quantized experts, which 'all-linear' and names such as 'down_proj' include. "
+                f"Target other layers, such as {adapters.ATTENTION}, or leave the experts unquantized."
+            )
+        self._count_adapter(tensors)
+
+    def _run_with(self, configs: list["PeftConfig"], in_float32: bool) -> None:
+        """Makes these the adapters that run, and that are trained."""
+        adapted = _built(type(self.model), copy.deepcopy(self.model.config))
+        adapters.inject(adapted, configs, in_float32)
+        self.adapted = adapted.eval()
+        self.merged = {name: self.plain_sizes[name] for name in adapters.merged_weights(self.adapted)}
+
+        added = adapters.adapter_tensors(self.adapted)
+        trained = {name: weight for name, weight in self.adapted.named_parameters() if weight.requires_grad}
+        own = adapters.sizes_by_module({name: added[name] for name in trained if name in added}, self.model)
+        biases = {adapters.name_in_base(name): trained[name].nbytes for name in trained if name not in added}
+        self.trained_by_adapter = biases | {f"{path}.adapter": size for path, size in own.items()}
+
+    def _count_adapter(self, tensors: dict[str, Tensor]) -> None:
+        """An empty buffer stands for them in each module, so that `model` keeps the names that a map uses."""
+        for path, size in adapters.sizes_by_module(tensors, self.model).items():
+            self.model.get_submodule(path).register_buffer("adapter", torch.empty(0, device="meta"))
+            self.adapter_sizes[f"{path}.adapter"] += size
+        self.sizes |= self.adapter_sizes
+
+    def _packed_experts(self) -> set[str]:
+        """The modules that hold quantized fused experts."""
+        return {name.rpartition(".")[0] for name in self.packed if self.model.get_parameter(name).ndim == 3}
 
 
 def _without_peft_wrapper(model: Any) -> "PreTrainedModel":

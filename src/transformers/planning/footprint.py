@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,13 @@ from .layer_memory import FLOAT32, CacheLayer, LayerMemory, block_memory, cache_
 from .offloading import Offloading
 from .replaying import LONGEST_REPLAYED_BLOCK, graph_pools, static_cache
 from .tracing import Traced, Tracer, image_shape, keeps_last_logits
-from .workload import Workload
+from .training_needs import TrainingNeeds
+from .updates import Updates
+from .workload import Training, Workload
+
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 # Parts with such names run before their stack's layers, wherever they were registered.
@@ -55,6 +61,8 @@ class Need(NamedTuple):
     early: int = 0
     # More working room, unless its experts are offloaded
     expert_copies: int = 0
+    # What it keeps for the backward pass
+    activations: int = 0
 
 
 class Footprint:
@@ -66,9 +74,15 @@ class Footprint:
         dtype: torch.dtype | None = None,
         quantization_config: Any = None,
         budgets: Mapping[Place, int] | None = None,
+        *,
+        adapter: "PeftConfig | None" = None,
+        needs_adapter: bool = False,
     ) -> None:
+        """The arguments are those of `EmptyModel`."""
         self.name = _name_of(source)
-        self.empty = EmptyModel(source, dtype, quantization_config, budgets)
+        self.empty = EmptyModel(
+            source, dtype, quantization_config, budgets, adapter=adapter, needs_adapter=needs_adapter
+        )
         self.model = self.empty.model
         self.offloading = Offloading(self.empty)
         self._size = sum(self.empty.sizes.values())
@@ -78,7 +92,8 @@ class Footprint:
         self.parts = list(self._parts("", self.model, self.model.config))
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         kinds = {part.name: self._kind(part) for part in self.parts if part.name in self._modules}
-        self._tracer = Tracer(self.model, kinds)
+        self._tracer = Tracer(self.empty.adapted, kinds)
+        self.training_needs = TrainingNeeds(self.empty, self.parts, kinds)
         self._needs: dict[Workload, list[Need]] = {}
 
     def length(self, workload: Workload) -> int:
@@ -94,21 +109,31 @@ class Footprint:
 
     def weights_and_cache(self, workload: Workload) -> int:
         """A lower bound on the bytes that the model needs under any map."""
+        if workload.training:
+            return self._size + self.updates(workload).beside(self.empty.sizes)
         caches = (part.layer.cache(self.length(workload)) for part in self.parts if part.layer)
         return self._size + workload.rows * sum(caches)
 
     def needs(self, workload: Workload) -> list[Need]:
         """Returns the need of each of `parts`, in their order."""
+        if workload not in self._needs and workload.training:
+            self._needs[workload] = list(self._needs_in_training(workload, workload.training))
         if workload not in self._needs:
             traced = self._tracer.trace(workload, self.length(workload))
             self._needs[workload] = [self._need(part, traced.get(part.name), workload) for part in self.parts]
         return self._needs[workload]
+
+    def updates(self, workload: Workload) -> Updates:
+        """What the optimizer needs for each weight, which is nothing when generating."""
+        return self.training_needs.updates(workload.training)
 
     @cached_property
     def expert_layers(self) -> list[ExpertLayer]:
         """The layers of experts that can be cached, at the sizes in which they run."""
         layers = []
         for layer in expert_layers(self.model):
+            if f"{layer.path}.adapter" in self.empty.adapter_sizes:  # PEFT makes their weights anew in each pass
+                continue
             names = [name for name, _ in layer.module.named_parameters(layer.path)]
             names += [name for name, _ in layer.module.named_buffers(layer.path)]
             size = sum(self.empty.sizes.get(name, 0) for name in names)
@@ -121,6 +146,15 @@ class Footprint:
         for name in weights:
             by_module[name.rpartition(".")[0]] += self.offloading.load_room(name)
         return max(by_module.values(), default=0)
+
+    def _needs_in_training(self, workload: Workload, training: Training) -> Iterator[Need]:
+        """Adds to the need of each part's two passes what no trace shows, and a margin."""
+        length = self.length(workload)
+        tokens = workload.rows * length
+        for part, step in zip(self.parts, self.training_needs.of_parts(workload, training, length)):
+            working = step.working + self._unpacking_room(part, tokens) + tokens * LOOP_BYTES
+            working += self._other_input_room(part, workload, tokens)
+            yield Need(cache=0, surplus=0, working=int(working * MARGIN), activations=int(step.activations * MARGIN))
 
     def _need(self, part: Part, traced: Traced | None, workload: Workload) -> Need:
         """Adds to the need of the part's forward what generation needs around it, and a margin."""
@@ -270,7 +304,8 @@ class Footprint:
         is_first = index == "0"  # it does not hold the embeddings beside its input
         block = self._modules[part.name]
         shapes = tuple(weight.shape for weight in block.parameters())
-        return stack, is_first, part.layer, type(block), shapes
+        adapters = tuple(self.empty.adapter_sizes[name] for name in part.weights)
+        return stack, is_first, part.layer, type(block), shapes, adapters
 
     def _parts(self, name: str, module: nn.Module, config: Any) -> Iterator[Part]:
         """Yields the parts of `module`, in the order in which they run."""
@@ -290,10 +325,12 @@ class Footprint:
             return
 
         prefix = f"{name}." if name else ""
-        for key, weight in (module._parameters | module._buffers).items():
-            if weight is not None:
-                path = prefix + key
-                yield Part(path, {path: sizes.get(path, 0)}, layer=None)
+        own = [prefix + key for key, weight in (module._parameters | module._buffers).items() if weight is not None]
+        adapter = {path: sizes[path] for path in own if path in self.empty.adapter_sizes}
+        for path in own:
+            if path not in self.empty.adapter_sizes:
+                # A map cannot name what stands for an adapter, so that goes with the module's first tensor.
+                yield Part(path, {path: sizes.get(path, 0)} | (adapter if path == own[0] else {}), layer=None)
         children = [(key, child) for key, child in module._modules.items() if child is not None]
         for key, child in sorted(children, key=lambda item: not RUNS_FIRST.search(item[0])):
             yield from self._parts(prefix + key, child, config)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .updates import step_room
+
 
 @dataclass(eq=False)
 class Group:
@@ -11,22 +13,33 @@ class Group:
     names: list[str] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)
     size: int = 0
-    held: int = 0  # the cache
+    held: int = 0  # the cache, or the activations of a training step
     working: int = 0
     early: int = 0
     # More working room, while its experts are not offloaded
     expert_copies: int = 0
+    # The bytes of its weights that are trained, and of the largest of them
+    trained: int = 0
+    largest_trained: int = 0
     # For experts, where they are unless offloaded
     block: "Group | None" = None
 
     def __add__(self, other: "Group") -> "Group":
         working = max(self.working + self.expert_copies, other.working + other.expert_copies)
         early = max(self.early, other.early)
-        return Group(size=self.size + other.size, held=self.held + other.held, working=working, early=early)
+        return Group(
+            size=self.size + other.size,
+            held=self.held + other.held,
+            working=working,
+            early=early,
+            trained=self.trained + other.trained,
+            largest_trained=max(self.largest_trained, other.largest_trained),
+        )
 
     @property
     def total(self) -> int:
-        return self.size + max(self.held + self.working + self.expert_copies, self.early)
+        passes = self.held + self.working + self.expert_copies
+        return self.size + max(passes, self.early, step_room(self.trained, self.largest_trained))
 
 
 class GroupSums:

@@ -29,7 +29,7 @@ class Offloading:
 
     def staying(self, name: str) -> int:
         """The bytes that remain on the GPU: buffers, and the formats that cannot leave it."""
-        if name in self._parameters and self.is_possible(name):
+        if name in self._empty.adapter_sizes or (name in self._parameters and self.is_possible(name)):
             return 0
         return self._empty.sizes.get(name, 0)
 
@@ -46,7 +46,7 @@ class Offloading:
 
     def never_on_disk(self, name: str) -> int:
         """Of the stored bytes, those that are in RAM when the map says "disk"."""
-        return self._packed(name).never_on_disk
+        return self._empty.adapter_sizes.get(name) or self._packed(name).never_on_disk
 
     def _packed(self, name: str) -> PackedSize:
         """The packed tensors that an offloaded weight has."""
@@ -61,10 +61,11 @@ class Offloading:
     def fetched(self, name: str, rows: int) -> float:
         """In a step that decodes one token in each of `rows` rows."""
         path = name.rpartition(".")[0]
-        weight = self._parameters.get(name)
-        if weight is None or CROSS_ATTENTION.search(name):
+        if CROSS_ATTENTION.search(name) or (self._generates and self._modules[path] not in self._decoding):
             return 0
-        if self._generates and self._modules[path] not in self._decoding:
+        if name in self._empty.adapter_sizes:
+            return 0 if self.is_table(name) else self.stored(name)
+        if (weight := self._parameters.get(name)) is None:
             return 0
         if self.is_table(name):
             return self._own(name) * min(rows / len(weight), 1)

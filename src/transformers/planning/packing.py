@@ -1,6 +1,6 @@
 """Chooses a device for each part of one model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from ..placement.blocks import OFFLOADED, entry_for, tied_parts
@@ -8,6 +8,7 @@ from ..placement.places import Place, in_order
 from .footprint import Footprint, Need, Part
 from .groups import Group, GroupSums
 from .memory import gpus_in
+from .updates import Updates, step_room
 from .workload import Workload
 
 
@@ -21,6 +22,7 @@ class Packer:
     def __init__(self, footprint: Footprint, workload: Workload) -> None:
         self.footprint = footprint
         self.rows = workload.rows
+        self.updates = footprint.updates(workload)
         tied = tied_parts(footprint.model, [part.name for part in footprint.parts])
         self.groups = [Group(names) for names in tied]
         group_of = {name: group for group in self.groups for name in group.names}
@@ -31,7 +33,8 @@ class Packer:
     def _add_part(self, part: Part, need: Need, group: Group) -> None:
         """Counts `part` in `group`. Its routed experts also get a group of their own, to be offloaded alone."""
         group.size += sum(part.weights.values())
-        group.held += need.cache + need.surplus
+        self._add_updates(part.weights, group)
+        group.held += need.cache + need.surplus + need.activations
         group.working = max(group.working, need.working)
         group.expert_copies = max(group.expert_copies, need.expert_copies)
         group.early = max(group.early, need.early)
@@ -47,7 +50,14 @@ class Packer:
             experts.weights.append(name)
             experts.size += size
         if experts.names:
+            self._add_updates(experts.weights, experts)
             self.experts.append(experts)
+
+    def _add_updates(self, weights: Collection[str], group: Group) -> None:
+        """Counts in `group` what training these weights takes."""
+        group.size += self.updates.beside(weights)
+        group.trained += self.updates.gradients(weights)
+        group.largest_trained = max(group.largest_trained, self.updates.largest(weights))
 
     @property
     def whole(self) -> int:
@@ -91,7 +101,7 @@ class Packer:
 
     def _offloading(self, gpus: dict[Place, int], stores: dict[Place, int]) -> dict[str, Place] | None:
         """Offloads one group after another until the rest fit. The first of `gpus` is the main one."""
-        resident = _Resident(self.groups)
+        resident = _Resident(self.groups, self.updates)
         stored: list[Group] = []
         # What is offloaded computes on the main GPU, and has its cache there.
         fetching = Group()
@@ -106,7 +116,8 @@ class Packer:
 
         on_gpus = _fill(resident.groups(), gpus, fetching)
         in_stores = self._in_stores(stored, stores)
-        if on_gpus is None or in_stores is None:
+        lacks_ram = "cpu" not in gpus | stores and any(group.trained for group in stored)
+        if on_gpus is None or in_stores is None or lacks_ram:
             return None
         return on_gpus | dict(reversed(in_stores.items()))
 
@@ -114,29 +125,36 @@ class Packer:
         """Fills the RAM and then the disk. The disk gets the first of `groups`, which a token reads least of."""
         offloading = self.footprint.offloading
         movable = []
-        always_in_ram = 0
+        always_in_ram = step_room(0, self.updates.largest(name for group in groups for name in group.weights))
         for group in reversed(groups):
-            in_ram = sum(map(offloading.never_on_disk, group.weights))
+            in_ram = sum(map(self._never_on_disk, group.weights))
             stored = sum(map(offloading.stored, group.weights))
             movable.append(Group(group.names, size=stored - in_ram))
-            always_in_ram += in_ram
+            always_in_ram += in_ram + self.updates.when_offloaded.beside(group.weights)
         if "cpu" in stores:
             if always_in_ram > stores["cpu"]:
                 return None
             stores = stores | {"cpu": stores["cpu"] - always_in_ram}
         return _fill(movable, stores)
 
+    def _never_on_disk(self, name: str) -> int:
+        """A weight is in RAM once a step has changed it."""
+        return max(self.footprint.offloading.never_on_disk(name), self.updates.gradients([name]))
+
     def _when_offloaded(self, group: Group, main: Place) -> Group:
         """What `group` still takes on the main device."""
         offloading = self.footprint.offloading
         load = self.footprint.load_room(group.weights)
-        kept = offloading.pinning_room if main != "cpu" else offloading.never_on_disk
-        return Group(
+        kept = offloading.pinning_room if main != "cpu" else self._never_on_disk
+        left = Group(
             size=sum(offloading.staying(name) + kept(name) for name in group.weights),
             held=group.held,
             working=group.working + load if group.working else 0,
             early=group.early + load if group.early else 0,
         )
+        if main == "cpu":
+            self._add_updates(group.weights, left)
+        return left
 
     def _cheapest_first(self) -> list[Group]:
         """
@@ -165,7 +183,8 @@ class Packer:
 class _Resident:
     """The groups that are not offloaded, in the order in which they run."""
 
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[Group], updates: Updates) -> None:
+        self._updates = updates
         self._indices = {group: index for index, group in enumerate(groups)}
         self._row: list[Group | None] = list(groups)
         self._sums = GroupSums(groups)
@@ -180,6 +199,8 @@ class _Resident:
         rest = None
         if group.block is not None:
             rest = replace(group.block, size=self._sums[index].size - group.size, expert_copies=0)
+            rest.trained -= group.trained
+            rest.largest_trained = self._updates.largest(group.block.weights)
         self._row[index] = rest
         self._sums[index] = rest or Group()
         while self._first < len(self._row) and self._row[self._first] is None:

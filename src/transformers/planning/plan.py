@@ -17,6 +17,7 @@ from .footprint import Footprint
 from .memory import are_here
 from .recipes import Recipe
 from .rendering import render
+from .training import training_notes
 from .usage import Layout, Usage
 from .workload import Workload
 
@@ -94,11 +95,14 @@ class PlacementPlan:
             "can_pin": can_pin,
             "bus": _bus_of(layout.main, budgets),
             "last_device": self.device_map.last_device,
+            "training": workload.training.kind if workload.training else None,
+            "gradient_checkpointing": bool(workload.training and workload.training.gradient_checkpointing),
+            "adapter_bytes": sum(target.empty.adapter_sizes.values()),
             "devices": devices,
             "crossings": crossings,
             "cut_blocks": list(cut_blocks(target.model, device_map.entries)),
             "tied_apart": [names for names in tied_groups(target.model) if _are_apart(names, written)],
-            "notes": [*target.empty.quantization.notes, *draft_notes, *notes],
+            "notes": [*target.empty.quantization.notes, *draft_notes, *training_notes(target, workload), *notes],
             "left_off": {name: asdict(no) for name, no in (left_off or {}).items()},
             "python": recipe.python if recipe else [],
             "commands": recipe.commands if recipe else [],
@@ -140,6 +144,9 @@ def _device_rows(
             "expert_cache": target.expert_cache + draft.expert_cache,
             "cache": target.cache + draft.cache,
             "working": target.working + draft.working,
+            "activations": target.activations,
+            "gradients": target.gradients,
+            "optimizer": target.optimizer,
             "free": budget - target.total - draft.total,
             "modules": target.parts,
             "assistant": device in draft_usage,

@@ -27,6 +27,7 @@ from .packing import Packer
 from .plan import PlacementPlan
 from .reasons import notes_on, shortfall
 from .recipes import Recipe, recipe_for
+from .training import parse_training, refuse_in_training, require_trainable
 from .workload import Workload
 
 
@@ -48,13 +49,15 @@ def plan_placement(
     use_cuda_graph: bool | None = None,
     offload_pinned: bool | None = None,
     expert_cache: int | str | None = None,
+    training: Any = None,
+    gradient_checkpointing: bool = False,
 ) -> PlacementPlan:
     """
     Plans where a model and its draft go, with room to generate. Only configs are read.
 
     Args:
         name_or_path (`str`, `os.PathLike` or [`PreTrainedModel`]):
-            The model, as for `from_pretrained`, or a loaded one, which is not changed.
+            The model or a PEFT adapter, as for `from_pretrained`, or a loaded one, which is not changed.
         assistant (`str`, `os.PathLike` or [`PreTrainedModel`], *optional*):
             A draft model. It is kept whole, on a GPU of its own where one is spare.
         max_memory (`dict`, *optional*):
@@ -83,13 +86,29 @@ def plan_placement(
         expert_cache (`int` or `str`, *optional*):
             The size of the cache of experts, or 0 for none. By default, a mixture that does not fit on the GPUs gets
             what is spare, if the RAM can hold its experts.
+        training (`str` or `peft.LoraConfig`, *optional*):
+            Leaves room for a step with AdamW, and not to generate. `"full"` trains all weights. `"lora"` trains the
+            model's adapter, or else one of rank 16 on all linear layers.
+        gradient_checkpointing (`bool`, *optional*, defaults to `False`):
+            Whether you will train with it.
 
     Returns:
         A plan with `device_map` and `assistant_device_map` for `from_pretrained`. Print it to see the reasons.
     """
     requires_backends(plan_placement, ["accelerate"])
     given = _not_at_their_defaults(locals())
-    if isinstance(device_map, PlannedMap):
+    step, adapter = parse_training(training, gradient_checkpointing)
+    if step:
+        refuse_in_training(
+            assistant=assistant is not None,
+            num_beams=num_beams != 1,
+            prefill_chunk_size=prefill_chunk_size is not None,
+            use_cuda_graph=bool(use_cuda_graph),
+            offload_pinned=bool(offload_pinned),
+            expert_cache=bool(cache_size(expert_cache)),
+        )
+        use_cuda_graph = offload_pinned = False
+    elif isinstance(device_map, PlannedMap):
         carried = device_map.choices
         prefill_chunk_size = carried.prefill_chunk_size if prefill_chunk_size is None else prefill_chunk_size
         use_cuda_graph = carried.use_cuda_graph if use_cuda_graph is None else use_cuda_graph
@@ -110,7 +129,12 @@ def plan_placement(
     loaded = [model for model in (name_or_path, assistant) if isinstance(model, nn.Module)]
     budgets = budgets_from(max_memory, loaded)
     dtype = parse_dtype(dtype)
-    target = Footprint(name_or_path, dtype, quantization_config, budgets)
+    trains_adapter = step is not None and step.kind == "lora"
+    target = Footprint(
+        name_or_path, dtype, quantization_config, budgets, adapter=adapter, needs_adapter=trains_adapter
+    )
+    if step:
+        require_trainable(target, step)
     draft = None
     drafted_tokens = 0
     if assistant is not None:
@@ -126,6 +150,7 @@ def plan_placement(
         prefill_chunk_size=prefill_chunk_size,
         on_gpu=on_gpu,
         is_replayed=bool(use_cuda_graph) and on_gpu and num_beams == 1,
+        training=step,
     )
     if device_map is not None:
         return _explain(target, draft, budgets, workload, device_map, cache_bytes, bool(offload_pinned))

@@ -28,6 +28,9 @@ def notes_on(arrangement: Arrangement, arranger: Arranger, budgets: Budgets, ask
         for gpu in gpus:
             if gpu not in used and gpu != arrangement.draft_device:
                 yield f"{label(gpu)} is left empty: it is too small for the next part, with its cache and room."
+    checkpointed = None if arrangement.is_on_gpus else _with_checkpointing(arranger, asked)
+    if gpus and checkpointed and arranger.all_on_gpus(budgets, checkpointed):
+        yield "With gradient_checkpointing=True, all of the model would stay on the GPUs."
     if gpus and arrangement.draft_device == "cpu":
         need = format_size(arranger.draft_need(arrangement.workload))
         yield f"The draft is on the CPU: it takes {need}, which no GPU has to spare."
@@ -41,7 +44,8 @@ def _why_the_cpu_computes(arranger: Arranger, budgets: Budgets, workload: Worklo
     if arranger.target.empty.packed and not quantization.can_offload:
         reason = f"weights in the {quantization.method} format cannot be offloaded, so it takes {need}"
     else:
-        reason = f"even with its weights offloaded, its cache and one pass take {need}"
+        held = "its activations" if workload.training else "its cache"
+        reason = f"even with its weights offloaded, {held} and one pass take {need}"
     return f"The model runs on the CPU: {reason} on {label(gpu)}, which has {format_size(budgets[gpu])}."
 
 
@@ -67,13 +71,31 @@ def shortfall(arranger: Arranger, budgets: Budgets, workload: Workload) -> str:
     if chunked and arranger.fits(budgets, chunked[-1]):
         longest = chunked[bisect_left(chunked, True, key=lambda each: arranger.fits(budgets, each))]
         remedies.append(f"prefill_chunk_size={longest.prefill_chunk_size}")
+    checkpointed = _with_checkpointing(arranger, workload)
+    if checkpointed and arranger.fits(budgets, checkpointed):
+        remedies.append("gradient_checkpointing=True")
     if not remedies and (max_length := largest("max_length", replace(workload, batch_size=1))):
         remedies.append(f"batch_size=1 and max_length={max_length}")
+    if checkpointed and not remedies and (max_length := largest("max_length", replace(checkpointed, batch_size=1))):
+        remedies.append(f"gradient_checkpointing=True, batch_size=1 and max_length={max_length}")
     advice = f"It would fit with {', or with '.join(remedies)}." if remedies else "No batch size or length would fit."
+    if not remedies and workload.training and workload.training.kind == "full":
+        advice += ' With training="lora", only an adapter needs gradients and the optimizer\'s state.'
+    if workload.training and arranger.target.empty.merged:
+        advice += " A LoRA on fused experts keeps a copy of them. One on attention alone takes far less."
+    purpose = " for training" if workload.training else ""
     return (
-        f"{arranger.target.name} does not fit at batch_size={workload.batch_size} and "
+        f"{arranger.target.name} does not fit{purpose} at batch_size={workload.batch_size} and "
         f"max_length={workload.max_length}: it needs {format_size(extra)} more on {label(device)}. {advice}"
     )
+
+
+def _with_checkpointing(arranger: Arranger, workload: Workload) -> Workload | None:
+    """The same training step with gradient checkpointing, if it has none yet and the model supports it."""
+    training = workload.training
+    if not training or training.gradient_checkpointing or not arranger.target.model.supports_gradient_checkpointing:
+        return None
+    return replace(workload, training=replace(training, gradient_checkpointing=True))
 
 
 def _lacking(arranger: Arranger, budgets: Budgets, workload: Workload, device: Place, ways: list[Way]) -> int:

@@ -15,15 +15,16 @@ BAR_WIDTH = 40
 TEXT_WIDTH = 100
 INDENT = " " * 7
 MARKS = {"weights": "#", "expert_cache": "*", "cache": "=", "working": "-"}
+TRAINING_MARKS = {"weights": "#", "gradients": "+", "optimizer": "%", "activations": "=", "working": "-"}
 
 
 def render(plan: dict[str, Any]) -> str:
     """Returns the text for `PlacementPlan.to_dict()`."""
     lines = [_heading(plan)]
     for row in plan["devices"]:
-        lines += ["", *_device(row, plan["assistant"])]
+        lines += ["", *_device(row, plan["assistant"], TRAINING_MARKS if plan["training"] else MARKS)]
     lines += ["", *_crossings(plan["crossings"])]
-    if plan["offloaded_bytes_per_token"]:
+    if plan["offloaded_bytes_per_token"] and not plan["training"]:
         lines += ["", *_offloading_cost(plan)]
 
     chunk = plan["suggested_prefill_chunk_size"]
@@ -50,6 +51,12 @@ def _heading(plan: dict[str, Any]) -> str:
     heading = f"{plan['model']}: {plan['dtype']}"
     if plan["quantized"]:
         heading += ", quantized"
+    if plan["adapter_bytes"]:
+        heading += f", an adapter of {format_size(plan['adapter_bytes'])}"
+    if plan["training"]:
+        heading += ", for LoRA training" if plan["training"] == "lora" else ", for full training"
+    if plan["gradient_checkpointing"]:
+        heading += " with gradient checkpointing"
     heading += f", batch size {plan['batch_size']}"
     if plan["num_beams"] > 1:
         heading += f", {plan['num_beams']} beams"
@@ -112,14 +119,14 @@ def _offloading_cost(plan: dict[str, Any]) -> Iterator[str]:
         yield "The RAM allows it: pass offload_pinned=True."
 
 
-def _device(row: dict[str, Any], assistant: str | None) -> Iterator[str]:
+def _device(row: dict[str, Any], assistant: str | None, marks: dict[str, str]) -> Iterator[str]:
     """Shows one device: a bar of its memory, the bar's legend, and the modules on it."""
     used = row["budget"] - row["free"]
-    drawn = bar(row, MARKS, max(row["budget"], used))
+    drawn = bar(row, marks, max(row["budget"], used))
     yield f"{label(row['device']):<6} [{drawn}] {format_size(used)} of {format_size(row['budget'])}"
     if not used:
         return
-    yield INDENT + _legend(row)
+    yield INDENT + _legend(row, marks)
 
     contents = []
     if modules := ranges(row["modules"]):
@@ -144,10 +151,10 @@ def bar(sizes: Mapping[str, Any], marks: Mapping[str, str], full: int) -> str:
     return drawn.ljust(BAR_WIDTH, ".")
 
 
-def _legend(row: dict[str, Any]) -> str:
+def _legend(row: dict[str, Any], marks: dict[str, str]) -> str:
     """Gives the size of each section of the bar."""
     entries = []
-    for name, mark in MARKS.items():
+    for name, mark in marks.items():
         if name == "expert_cache" and not row[name]:
             continue
         entries.append(f"{mark} {name.replace('_', ' ')} {format_size(row[name])}")

@@ -10,6 +10,7 @@ from ..placement.expert_cache.layers import ExpertLayer, offloaded_layers
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place
 from .footprint import Footprint, Part
+from .updates import STATE_COPIES, Updates, step_room
 from .workload import Workload
 
 
@@ -21,11 +22,15 @@ class Usage:
     cache: int = 0
     working: int = 0
     expert_cache: int = 0
+    activations: int = 0
+    gradients: int = 0
+    optimizer: int = 0
     parts: list[str] = field(default_factory=list)
 
     @property
     def total(self) -> int:
-        return self.weights + self.expert_cache + self.cache + self.working
+        training = self.activations + self.gradients + self.optimizer
+        return self.weights + self.expert_cache + self.cache + self.working + training
 
 
 class Layout:
@@ -94,6 +99,7 @@ class Layout:
             devices = list(dict.fromkeys(map(self.computes_on, part.weights)))
             usage[devices[0]].cache += need.cache
             usage[devices[0]].working += need.surplus
+            usage[devices[0]].activations += need.activations
 
             working = need.working
             offloads_experts = any(entry_for(name, offloading.experts) for name in offloaded)
@@ -111,9 +117,31 @@ class Layout:
             # An encoder runs while the cache is still empty, and so can use its room.
             encoding = peak_early[device] - usage[device].cache
             usage[device].working = max(decoding, encoding)
+        self._add_updates(self.footprint.updates(workload), usage)
         if pinning_room:
             usage[self.main].working += pinning_room
         return usage
+
+    def _add_updates(self, updates: Updates, usage: dict[Place, Usage]) -> None:
+        """Counts what lies beside trained or merged weights. For those on disk, it is in RAM."""
+        trained: dict[Place, list[str]] = defaultdict(list)
+        for name, place in self.places.items():
+            if updates.largest([name]):
+                trained["cpu" if place == "disk" else place].append(name)
+            if updates.gradients([name]) and place == "disk":  # a weight is in RAM once a step has changed it
+                changed = self._stores(name)["disk"]
+                usage["disk"].weights -= changed
+                usage["cpu"].weights += changed
+
+        for place, names in trained.items():
+            used = usage[place]
+            used.gradients = updates.gradients(names)
+            used.optimizer = STATE_COPIES * used.gradients
+            is_store = place == "cpu" and self.main != "cpu"
+            room = step_room(0 if is_store else used.gradients, updates.largest(names))
+            # The activations are gone by the optimizer's step, which can use their room.
+            used.working = max(used.working, room - used.activations - used.cache)
+            used.activations += (updates.when_offloaded if is_store else updates).kept_copies(names)
 
     def _add_weights(self, part: Part, usage: dict[Place, Usage]) -> None:
         """Counts the part's weights where they are stored, and lists the part there."""

@@ -4,6 +4,14 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
+class Training:
+    """A step with AdamW."""
+
+    kind: str  # "lora" trains the adapter, and "full" all weights
+    gradient_checkpointing: bool = False
+
+
+@dataclass(frozen=True)
 class Workload:
     batch_size: int
     max_length: int
@@ -14,6 +22,8 @@ class Workload:
     on_gpu: bool = True
     # Whether steps are replayed as CUDA graphs, over a static cache
     is_replayed: bool = False
+    # None when generating
+    training: Training | None = None
 
     @property
     def rows(self) -> int:
