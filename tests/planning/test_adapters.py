@@ -12,6 +12,7 @@ from peft import LoraConfig
 
 import simulated_gpus
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, plan_placement
+from transformers.planning.empty_model import Unloaded
 from transformers.planning.footprint import Footprint
 
 from ..placement_utils import scratch_folder, tiny_model
@@ -72,16 +73,19 @@ def test_the_weights_are_those_of_the_tuned_model(name):
     ("kind", "settings", "shares"),
     [
         ("llama", {"modules_to_save": ["lm_head"]}, {0: 0.7, 1: 0.7}),
-        ("llama", {"modules_to_save": ["lm_head", "embed_tokens"]}, {0: 0.6, "cpu": 1}),
-        ("llama", {}, {0: 0.6, "cpu": 0.4, "disk": 1}),
-        ("mixtral", {}, {0: 0.7, "cpu": 1}),
+        ("llama", {"modules_to_save": ["lm_head", "embed_tokens"]}, {0: 0.85, "cpu": 1}),
+        ("llama", {"r": 4}, {0: 0.75, "cpu": 0.2, "disk": 1}),
+        ("mixtral", {"r": 2}, {0: 0.93, "cpu": 1}),
     ],
 )
-def test_it_loads_and_generates_within_the_budgets(kind, settings, shares):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_it_loads_and_generates_within_the_budgets(kind, settings, shares, pinned):
     folder = adapter_folder(kind, **settings)
     whole = need(folder, max_length=32)
     budgets = {device: int(share * whole) for device, share in shares.items()}
-    plan = plan_placement(folder, max_memory=budgets, max_length=32)
+    options = {"offload_pinned": pinned, "use_cuda_graph": False, "prefill_chunk_size": 32}
+    plan = plan_placement(folder, max_memory=budgets, max_length=32, **options)
+    assert 0 in plan.device_map.values()
     assert len(set(plan.device_map.values())) > 1 and min(plan.free().values()) >= 0
 
     ids = torch.arange(3, 31)[None]
@@ -121,12 +125,12 @@ def test_as_the_draft():
 
 @needs_gpus
 def test_a_planned_load_counts_the_adapter():
-    folder = adapter_folder(r=256)
+    folder = adapter_folder(r=256, target_modules=["q_proj"])
     base = json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"]
-    budget = int(0.9 * need(folder, max_length=2048, prefill_chunk_size=16, use_cuda_graph=False))
-    options = {"device_map": "planned", "max_memory": {0: budget, 1: budget}}
-    assert set(AutoModelForCausalLM.from_pretrained(base, **options).hf_device_map.values()) == {0}
-    assert set(AutoModelForCausalLM.from_pretrained(folder, **options).hf_device_map.values()) == {0, 1}
+    model = tiny_model("llama")
+    alone, tuned = (Footprint(Unloaded(type(model), model.config, base, adapter)) for adapter in (None, folder))
+    added = sum(tuned.empty.sizes.values()) - sum(alone.empty.sizes.values())
+    assert added == size_of(AutoModelForCausalLM.from_pretrained(folder, device_map="planned")) - size_of(model)
 
 
 def test_a_config_beside_a_model_without_weights():

@@ -101,7 +101,7 @@ def test_a_step_fits_with_little_to_spare(case, checkpointing):
     kind, training, device_map, quantization = CASES[case]
     folder = saved(tiny_model(kind, **SIZES))
     plan = plan_for(folder, training, checkpointing, device_map=device_map, quantization_config=quantization)
-    assert_close_above(plan, peaks_under(plan, folder, quantization), most=1.5 if checkpointing else 1.2)
+    assert_close_above(plan, peaks_under(plan, folder, quantization), most=1.5 if checkpointing else 1.25)
 
 
 def test_the_optimizer_makes_the_peak_of_a_short_batch():

@@ -85,6 +85,7 @@ class EmptyModel:
         packed: By name, the sizes of the quantized weights in more detail.
         adapted: `model` as it runs, with PEFT's layers. Without an adapter it is `model` itself.
         adapter_sizes: Those of `sizes` that stand for adapters. Each is all that they add to one module.
+        adapter_in_file: Of `adapter_sizes`, what `from_pretrained` reads. It holds those bytes twice while it does.
         trained_by_adapter: By name in `sizes`, the bytes that get a gradient when the adapter is trained.
         merged: By name, the bytes of the weights that the adapter is added to anew in each pass.
         default_adapter: The LoRA that `needs_adapter` has added, or None.
@@ -137,8 +138,12 @@ class EmptyModel:
         self.default_adapter: PeftConfig | None = None
         if isinstance(source, nn.Module):
             self._add_adapters_of(source)
-        for new in filter(None, (saved_adapter, adapter)):
-            self._add_adapter(new)
+        self.adapter_in_file: Counter[str] = Counter()
+        if saved_adapter is not None:
+            self._add_adapter(saved_adapter)
+            self.adapter_in_file = self.adapter_sizes.copy()
+        if adapter is not None:
+            self._add_adapter(adapter)
         if needs_adapter and not self.trained_by_adapter:
             self.default_adapter = adapters.default_lora(bool(self._packed_experts()))
             self._add_adapter(self.default_adapter)

@@ -147,6 +147,10 @@ class Footprint:
             by_module[name.rpartition(".")[0]] += self.offloading.load_room(name)
         return max(by_module.values(), default=0)
 
+    def adapter_room(self, weights: Iterable[str]) -> int:
+        """The room to read the adapters among these weights from their file, before anything runs."""
+        return sum(self.empty.adapter_in_file[name] for name in weights)
+
     def _needs_in_training(self, workload: Workload, training: Training) -> Iterator[Need]:
         """Adds to the need of each part's two passes what no trace shows, and a margin."""
         length = self.length(workload)
@@ -176,6 +180,10 @@ class Footprint:
         working += self._other_input_room(part, workload, pass_tokens)
         working += rows * length * LOOP_BYTES
         copies = self._expert_copies(part, workload, pass_tokens)
+        if any(name in self.empty.merged for name in part.weights):
+            # Pinned experts with their LoRA added are an ordinary tensor on the GPU.
+            working += copies
+            copies = 0
 
         is_encoder_block = generates and part.layer and self._modules[part.name] not in self._decoder_modules
         if is_encoder_block:

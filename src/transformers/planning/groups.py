@@ -21,6 +21,8 @@ class Group:
     # The bytes of its weights that are trained, and of the largest of them
     trained: int = 0
     largest_trained: int = 0
+    # The room to read its adapters from their file
+    loading: int = 0
     # For experts, where they are unless offloaded
     block: "Group | None" = None
 
@@ -32,6 +34,7 @@ class Group:
             held=self.held + other.held,
             working=working,
             early=early,
+            loading=self.loading + other.loading,
             trained=self.trained + other.trained,
             largest_trained=max(self.largest_trained, other.largest_trained),
         )
@@ -39,7 +42,7 @@ class Group:
     @property
     def total(self) -> int:
         passes = self.held + self.working + self.expert_copies
-        return self.size + max(passes, self.early, step_room(self.trained, self.largest_trained))
+        return self.size + max(passes, self.early, self.loading, step_room(self.trained, self.largest_trained))
 
 
 class GroupSums:

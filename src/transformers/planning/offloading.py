@@ -39,8 +39,8 @@ class Offloading:
         return self._empty.sizes.get(name, 0) - self.staying(name)
 
     def pinning_room(self, name: str) -> int:
-        """Of the stored bytes, the vectors, which `offload_pinned=True` keeps on the GPU. A plan holds either way."""
-        if name in self._parameters and self._parameters[name].ndim < 2:
+        """Of the stored bytes, the vectors and adapters, which pinning keeps on the GPU. A plan holds either way."""
+        if name in self._empty.adapter_sizes or (name in self._parameters and self._parameters[name].ndim < 2):
             return self.stored(name)
         return self._packed(name).vectors
 

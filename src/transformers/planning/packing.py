@@ -22,6 +22,7 @@ class Packer:
     def __init__(self, footprint: Footprint, workload: Workload) -> None:
         self.footprint = footprint
         self.rows = workload.rows
+        self.may_pin = workload.training is None
         self.updates = footprint.updates(workload)
         tied = tied_parts(footprint.model, [part.name for part in footprint.parts])
         self.groups = [Group(names) for names in tied]
@@ -34,6 +35,7 @@ class Packer:
         """Counts `part` in `group`. Its routed experts also get a group of their own, to be offloaded alone."""
         group.size += sum(part.weights.values())
         self._add_updates(part.weights, group)
+        group.loading += self.footprint.adapter_room(part.weights)
         group.held += need.cache + need.surplus + need.activations
         group.working = max(group.working, need.working)
         group.expert_copies = max(group.expert_copies, need.expert_copies)
@@ -50,6 +52,7 @@ class Packer:
             experts.weights.append(name)
             experts.size += size
         if experts.names:
+            experts.loading = self.footprint.adapter_room(experts.weights)
             self._add_updates(experts.weights, experts)
             self.experts.append(experts)
 
@@ -145,9 +148,14 @@ class Packer:
         """What `group` still takes on the main device."""
         offloading = self.footprint.offloading
         load = self.footprint.load_room(group.weights)
-        kept = offloading.pinning_room if main != "cpu" else self._never_on_disk
+        size = sum(map(offloading.staying, group.weights))
+        if main == "cpu":
+            size += sum(map(self._never_on_disk, group.weights))
+        elif self.may_pin:
+            size += sum(map(offloading.pinning_room, group.weights))
         left = Group(
-            size=sum(offloading.staying(name) + kept(name) for name in group.weights),
+            size=size,
+            loading=self.footprint.adapter_room(group.weights),
             held=group.held,
             working=group.working + load if group.working else 0,
             early=group.early + load if group.early else 0,
@@ -199,6 +207,7 @@ class _Resident:
         rest = None
         if group.block is not None:
             rest = replace(group.block, size=self._sums[index].size - group.size, expert_copies=0)
+            rest.loading -= group.loading
             rest.trained -= group.trained
             rest.largest_trained = self._updates.largest(group.block.weights)
         self._row[index] = rest

@@ -93,7 +93,7 @@ class Layout:
         for part, need in zip(self.footprint.parts, self.footprint.needs(workload)):
             self._add_weights(part, usage)
             offloaded = [name for name in part.weights if self._is_offloaded(name)]
-            if self.main != "cpu":
+            if self.main != "cpu" and not workload.training:
                 pinning_room += sum(map(offloading.pinning_room, offloaded))
 
             devices = list(dict.fromkeys(map(self.computes_on, part.weights)))
@@ -117,10 +117,20 @@ class Layout:
             # An encoder runs while the cache is still empty, and so can use its room.
             encoding = peak_early[device] - usage[device].cache
             usage[device].working = max(decoding, encoding)
+        self._add_adapter_room(usage)
         self._add_updates(self.footprint.updates(workload), usage)
         if pinning_room:
             usage[self.main].working += pinning_room
         return usage
+
+    def _add_adapter_room(self, usage: dict[Place, Usage]) -> None:
+        """An adapter is read before there is a cache or an activation, and so can use their room."""
+        room: dict[Place, int] = defaultdict(int)
+        for name, size in self.footprint.empty.adapter_in_file.items():
+            room[self.computes_on(name)] += size
+        for device, size in room.items():
+            used = usage[device]
+            used.working = max(used.working, size - used.cache - used.activations)
 
     def _add_updates(self, updates: Updates, usage: dict[Place, Usage]) -> None:
         """Counts what lies beside trained or merged weights. For those on disk, it is in RAM."""
