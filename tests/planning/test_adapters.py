@@ -78,7 +78,7 @@ def test_the_weights_are_those_of_the_tuned_model(name):
         ("mixtral", {"r": 2}, {0: 0.93, "cpu": 1}),
     ],
 )
-@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("pinned", [pytest.param(False, marks=pytest.mark.long), True])
 def test_it_loads_and_generates_within_the_budgets(kind, settings, shares, pinned):
     folder = adapter_folder(kind, **settings)
     whole = need(folder, max_length=32)

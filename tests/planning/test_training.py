@@ -70,7 +70,7 @@ def test_what_is_trained_on_disk_is_in_ram(folder):
     assert on_disk["cpu"]["gradients"] == on_disk["cpu"]["weights"] > 0
 
 
-@pytest.mark.parametrize("training", ["full", "lora"])
+@pytest.mark.parametrize("training", ["full", pytest.param("lora", marks=pytest.mark.long)])
 def test_a_chosen_map_never_overflows(training):
     folder = saved(tiny_model("mixtral"))
     whole = need(folder, max_length=16, training=training)

@@ -49,7 +49,6 @@ ALWAYS_RUN = [
     ("split lora", False),
     ("offloaded", True),
     ("offloaded experts lora", True),
-    ("nf4 lora", True),
     ("offloaded nf4 lora", False),
 ]
 OTHER_FAMILIES = "Qwen3 Gemma2 Phi3 Phi Olmo2 Cohere Starcoder2 GPTNeoX Bloom Qwen3Moe GraniteMoe GptOss".split()
