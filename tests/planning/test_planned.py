@@ -375,6 +375,13 @@ class TestThePlansEnding:
         assert names["plan"].to_dict() == plan.to_dict() and all(line in str(plan) for line in lines)
         assert tokens_of(names["model"], assistant_model=names["draft"], eos_token_id=None) == expected("dense")
 
+    def test_that_of_a_training_plan_builds_what_was_planned(self):
+        plan = plan_placement(checkpoint("dense"), max_length=16, training="lora", gradient_checkpointing=True)
+        names = {}
+        exec("\n".join(plan.to_dict()["python"]), names)
+        trained = sum(weight.nbytes for weight in names["model"].parameters() if weight.requires_grad)
+        assert trained == plan.to_dict()["adapter_bytes"] > 0 and names["model"].is_activation_checkpointing
+
     def test_its_command_writes_the_same_plan(self, plan):
         planning, serving = plan.to_dict()["commands"]
         _, *arguments, _, file = shlex.split(planning)

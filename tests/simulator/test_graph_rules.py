@@ -180,3 +180,22 @@ def test_graphs_of_one_stream_use_the_first_ones_workspace(x, shares_stream):
     with pytest.raises(RuntimeError, match="freed cuBLAS workspace") if shares_stream else nullcontext():
         second.replay()
         assert y.item() == 4
+
+
+def test_a_graph_uses_freed_memory_again_and_keeps_the_most_that_it_needed():
+    size = 32 * 2**20
+    start = torch.ones(size // 4, device="cuda:0")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(0)
+    with captured() as graph:
+        values = start
+        for _ in range(10):
+            values = values + 1
+        last = values[-1:].clone()
+        del values
+    torch.cuda.empty_cache()
+    assert 2 * size <= torch.cuda.memory_reserved(0) - before < 3 * size
+    for first in (1, 5):
+        start.fill_(first)
+        graph.replay()
+        assert last.item() == first + 10

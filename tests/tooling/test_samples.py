@@ -19,6 +19,7 @@ from transformers.doctor import processes
 
 from ..cli.checkpoints import saved
 from ..cli.serving_utils import InProcess
+from ..faulty_machines import as_a_new_process
 from ..placement_utils import scratch_folder, tiny_model, tiny_tokenizer
 
 
@@ -61,7 +62,8 @@ def run_python(page, blocks):
 @pytest.mark.skipif(not simulated_gpus.is_installed(), reason="the samples name GPUs that a machine may lack")
 @pages_with("python")
 def test_the_python_runs(page):
-    with mock.patch.object(simulated_gpus, "install"):  # which a process can do only once
+    # A process can install the simulator only once.
+    with mock.patch.object(simulated_gpus, "install"), as_a_new_process():
         run_python(page, blocks_of(page, "python"))
 
 
@@ -113,7 +115,9 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("map.json").write_text('{"": 0, "lm_head": "cpu"}')
     for line in "".join(blocks_of(page, "bash")).splitlines():
-        words = [word for word in shlex.split(with_tiny_models(line), comments=True) if not re.match(r"[A-Z_]+=", word)]
+        words = [
+            word for word in shlex.split(with_tiny_models(line), comments=True) if not re.match(r"[A-Z_]+=", word)
+        ]
         if words:
             (run_transformers if words[0] == "transformers" else check_other_command)(words)
 

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from . import allocator, faults, generators, host_memory, rules, waits
+from . import allocator, faults, generators, host_memory, memory, rules, waits
+from .graph_memory import Blocks, Kernel, Workspace, held_tensor
 from .places import CPU, place_of, storage_of, tensors_in, thread
 
 
@@ -53,7 +54,10 @@ class Graph:
         self._holds_pool = False
         self._workspace_pool: allocator.Pool | None = None
         self.is_spoilt = self._is_captured = False
-        self.kernels: list[tuple[Any, tuple, dict, list[Tensor | None]]] = []
+        self.kernels: list[Kernel] = []
+        self._blocks = Blocks()
+        self._peak = 0
+        self._room: memory.Allocation | None = None
         self.overwritten: list[tuple[Tensor, Tensor]] = []
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
@@ -88,13 +92,23 @@ class Graph:
             generators.defaults[self.gpu].set_state(self._random_state)
             while self.overwritten:
                 Tensor.copy_(*self.overwritten.pop())
-            for result in tensors_in([results for *_, results in self.kernels]):
+            for result in tensors_in([held_tensor(each) for kernel in self.kernels for each in kernel.results]):
                 result.fill_(torch.nan if result.is_floating_point() else 0)  # a later capture may index by it
         if self.is_spoilt:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         if not self.kernels:
             warnings.warn("The CUDA Graph is empty.", stacklevel=2)
+        if memory.cache is None:  # which would keep the freed blocks in the pool
+            self._room = memory.Allocation(self.gpu, max(self._peak - memory.used[self.gpu], 0))
         self._is_captured = True
+
+    def add(self, kernels: list[Kernel], overwritten: list[tuple[Tensor, Tensor]]) -> None:
+        """For the kernels of one torch function, and what they wrote over."""
+        with _unseen():
+            for kernel in kernels:
+                self.kernels.append(self._blocks.with_views(kernel, len(self.kernels)))
+            self.overwritten += [(tensor, before) for tensor, before in overwritten if not self._blocks.has(tensor)]
+        self._peak = max(self._peak, memory.used[self.gpu])
 
     def pool(self) -> Any:
         if not self._is_captured:
@@ -108,8 +122,10 @@ class Graph:
         faults.meet("replay")
         if self._workspace_pool is not None and not allocator.pool_users[self.gpu, self._workspace_pool]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered (a freed cuBLAS workspace)")
+        workspace = Workspace()
         with _unseen(), generators.drawing_on(self.gpu):
-            for operation, args, kwargs, results in self.kernels:
+            for number, (operation, *operands) in enumerate(self.kernels):
+                args, kwargs, results = workspace.tensors(operands)
                 values = operation(*host_memory.as_read(operation, args), **kwargs)
                 if host_memory.locked:
                     host_memory.count_reads(operation, args, values)
@@ -117,6 +133,7 @@ class Graph:
                     if result is not None:
                         is_wrong = faults.active.wrong_replays and result.is_floating_point()
                         result.copy_(1.5 * value if is_wrong else value)
+                workspace.drop_after(number)
 
 
 class Capturing(ExitStack):
@@ -164,15 +181,14 @@ def watched(call: Callable[[], Any], inputs: list[Tensor]) -> Any:
         if gpus != {graph.gpu}:
             waits.forbid_in_capture("work on a second GPU")
         if torch.cuda.current_stream(graph.gpu) == graph.stream:  # other streams go on as ever
-            graph.kernels += kernels.launched
-            graph.overwritten += kernels.overwritten
+            graph.add(kernels.launched, kernels.overwritten)
     return result
 
 
 class _Kernels(TorchDispatchMode):
     def __init__(self, is_on_gpu: bool) -> None:
         super().__init__()
-        self.launched: list[Any] = []
+        self.launched: list[Kernel] = []
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._is_on_gpu, self._made = is_on_gpu, set[int]()
 
@@ -193,7 +209,7 @@ class _Kernels(TorchDispatchMode):
         results = [None if id(storage_of(each)) in old else each.detach() for each in tensors_in([result])]
         self._made |= {id(storage_of(each)) for each in tensors_in(results)}
         if written or tensors_in(results):
-            self.launched.append((func, *held, results))
+            self.launched.append(Kernel(func, held[0], held[1], results))
         return result
 
     def _held(self, tensor: Tensor) -> Tensor:

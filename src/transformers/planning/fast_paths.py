@@ -36,6 +36,16 @@ def with_replay(
     return replayed
 
 
+def against_pinning(target: Footprint) -> No | None:
+    """Why a plan does not pin unless it is told to."""
+    if target.empty.quantization.spares_offloaded:
+        reason = (
+            "`llm_int8_enable_fp32_cpu_offload` asks for unquantized weights in RAM, and pinned ones are quantized"
+        )
+        return No(reason, "Leave that setting out")
+    return None
+
+
 def has_only_cuda_gpus() -> bool:
     """A machine with no accelerator plans for another, which is taken to have CUDA."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -50,6 +60,8 @@ def _against_the_model(target: Footprint, workload: Workload) -> No | None:
         return No("only greedy and sampled decoding are replayed, not beams", "Plan with `num_beams=1`")
     if has_quirk(model, Quirk.NO_BLOCK_STEPS) or not model._supports_default_dynamic_cache():
         return No("it has no static cache", LEAVE_IT_OFF)
+    if target.empty.quantization.settings.get("load_in_8bit"):
+        return No("bitsandbytes' 8-bit layers make the host wait in each step", "Load it in 4 bits")
     return obstacle_in_architecture(model)
 
 

@@ -190,11 +190,12 @@ class Footprint:
             return Need(cache, surplus, working=0, early=int((working + copies) * MARGIN))
         if generates and workload.is_replayed:
             # The graphs keep their memory through the next call's prompt.
-            working += graph_pools(part.layer, length, workload, self._vocabulary_size * self.dtype.itemsize)
+            step_tokens = rows * min(workload.block, LONGEST_REPLAYED_BLOCK)
+            logits = self._vocabulary_size * self.dtype.itemsize
+            working += graph_pools(part.layer, length, workload, logits, self._unpacking_room(part, step_tokens))
             if part.layer:
                 surplus += rows * static_cache(part.layer, length)
             # A graph may copy pinned experts too.
-            step_tokens = rows * min(workload.block, LONGEST_REPLAYED_BLOCK)
             in_graphs = min(self._expert_copies(part, workload, step_tokens), copies)
             working += in_graphs
             copies -= in_graphs
@@ -298,7 +299,8 @@ class Footprint:
             cast_activations = tokens * (inputs + outputs) * itemsize
 
         if weight.ndim == 3:  # packed experts
-            values = min(max(MAX_UNPACKED_VALUES, outputs * inputs), weight.numel())
+            routed = min(tokens * top_k_of(self.config), len(weight))
+            values = min(max(MAX_UNPACKED_VALUES, outputs * inputs), routed * outputs * inputs)
             return UNPACKING_BYTES * values + top_k_of(self.config) * cast_activations
         if settings.get("load_in_8bit"):  # the product is in int32
             return weight.numel() * self.dtype.itemsize + tokens * (3 * inputs + 4 * outputs)

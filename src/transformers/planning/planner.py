@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..generation.configuration_utils import GenerationConfig
-from ..placement.choices import REPLAY
+from ..placement.choices import PINNING, REPLAY
 from ..placement.expert_cache.sizing import cache_size
 from ..placement.parsed_map import DeviceMap
 from ..placement.places import Place, in_order
@@ -20,7 +20,7 @@ from . import caching
 from .arranging import Arrangement, Arranger, Budgets, first_that_fits
 from .chunking import with_smaller_chunks
 from .empty_model import parse_dtype
-from .fast_paths import with_replay
+from .fast_paths import against_pinning, with_replay
 from .footprint import Footprint
 from .memory import budgets_from, gpus_in
 from .packing import Packer
@@ -154,7 +154,7 @@ def plan_placement(
     )
     if device_map is not None:
         return _explain(target, draft, budgets, workload, device_map, cache_bytes, bool(offload_pinned))
-    wishes = _Wishes(None if expert_cache is None else cache_bytes, offload_pinned is not False, use_cuda_graph)
+    wishes = _Wishes(None if expert_cache is None else cache_bytes, offload_pinned, use_cuda_graph)
     if max_memory is not None:
         given["max_memory"] = {device: exact_size(budgets[device]) for device in in_order(budgets)}
     if dtype is not None:
@@ -178,7 +178,7 @@ class _Wishes(NamedTuple):
     """None leaves a choice to the planner."""
 
     expert_cache: int | None
-    may_pin: bool
+    offload_pinned: bool | None
     use_cuda_graph: bool | None
 
 
@@ -208,15 +208,21 @@ def _plan(
         raise ValueError(shortfall(arranger, budgets, workload))
 
     left_off = {}
+    may_pin = wishes.offload_pinned is not False
+    expert_cache = wishes.expert_cache
+    if not best.is_on_gpus and wishes.offload_pinned is None and not expert_cache and (no := against_pinning(target)):
+        left_off[PINNING] = no
+        may_pin = False
+        expert_cache = 0
+
     if wishes.use_cuda_graph is None:
-        replayed = with_replay(best, arranger, budgets, workload, wishes.may_pin)
+        replayed = with_replay(best, arranger, budgets, workload, may_pin)
         if isinstance(replayed, No):
             left_off[REPLAY] = replayed
         else:
             best = replayed
             workload = replace(workload, is_replayed=True)
 
-    expert_cache = wishes.expert_cache
     if expert_cache is None:
         best, expert_cache = caching.in_place_of_whole_layers(best, arranger, budgets)
     else:
@@ -238,7 +244,7 @@ def _plan(
         suggested_chunk=_chunk_that_avoids_offloading(best, arranger, budgets, workload),
         notes=list(notes_on(best, arranger, budgets, workload)),
         expert_cache=expert_cache,
-        may_pin=wishes.may_pin,
+        may_pin=may_pin,
         left_off=left_off,
         recipe=recipe,
     )

@@ -16,7 +16,7 @@ BNB_FLAGS = {
     "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "bnb-8bit": {"load_in_8bit": True},
 }
-# A loaded model must be told these again.
+# `from_pretrained` and the server must be told these again.
 FOR_LOADING = ("dtype", "quantization_config")
 
 
@@ -30,8 +30,8 @@ class Recipe:
 def recipe_for(target: Footprint, draft: Footprint | None, given: Mapping[str, Any], is_loaded: bool) -> Recipe:
     """`given` has the arguments of `plan_placement` that are not at their defaults."""
     if is_loaded:
-        return Recipe(["model.set_device_map(plan)"], [])
-    return Recipe(_python(target, draft, given), _commands(target, draft, given))
+        return Recipe(["model.set_device_map(plan)", *_training(target, given)], [])
+    return Recipe([*_python(target, draft, given), *_training(target, given)], _commands(target, draft, given))
 
 
 def _python(target: Footprint, draft: Footprint | None, given: Mapping[str, Any]) -> list[str]:
@@ -47,6 +47,24 @@ def _python(target: Footprint, draft: Footprint | None, given: Mapping[str, Any]
         dtype = _keywords({name: value for name, value in given.items() if name == "dtype"})
         lines.append(f"draft = {_loading_call(draft, ['device_map=plan.assistant_device_map', *dtype])}")
     return lines
+
+
+def _training(target: Footprint, given: Mapping[str, Any]) -> list[str]:
+    """What a plan for training counts on, and does not do by itself."""
+    lines = ["model.activation_checkpointing_enable()"] if given.get("gradient_checkpointing") else []
+    if (lora := target.empty.default_adapter) is not None:
+        modules = lora.target_modules if isinstance(lora.target_modules, str) else sorted(lora.target_modules)
+        lines += [
+            "import peft",
+            f"model = peft.get_peft_model(model, peft.LoraConfig(r={lora.r}, target_modules={modules!r}))",
+        ]
+    elif _is_peft_config(given.get("training")):
+        lines += ["import peft", "model = peft.get_peft_model(model, lora_config)"]
+    return lines
+
+
+def _is_peft_config(value: Any) -> bool:
+    return hasattr(value, "peft_type")
 
 
 def _loading_call(model: Footprint, keywords: list[str]) -> str:
@@ -65,14 +83,14 @@ def _as_python(value: Any) -> str:
         if settings is not None:
             return f"transformers.BitsAndBytesConfig({', '.join(_keywords(settings))})"
         return "quantization_config"  # the user's own variable
-    if hasattr(value, "peft_type"):
+    if _is_peft_config(value):
         return "lora_config"
     return repr(value)
 
 
 def _commands(target: Footprint, draft: Footprint | None, given: Mapping[str, Any]) -> list[str]:
     flags = {name: _flag(name, value) for name, value in given.items()}
-    if not all(flags.values()) or "training" in given or not target.model.can_generate():
+    if not all(flags.values()):
         return []
     planning = ["transformers", "placement", target.name]
     serving = ["transformers", "serve", target.name, "--device-map", PLAN_FILE]
@@ -83,13 +101,17 @@ def _commands(target: Footprint, draft: Footprint | None, given: Mapping[str, An
         planning += words
         if name in FOR_LOADING:
             serving += words
-    return [f"{shlex.join(planning)} --json > {PLAN_FILE}", shlex.join(serving)]
+    writing = f"{shlex.join(planning)} --json > {PLAN_FILE}"
+    is_served = target.model.can_generate() and not target.model.config.is_encoder_decoder and "training" not in given
+    return [writing, shlex.join(serving)] if is_served else [writing]
 
 
 def _flag(name: str, value: Any) -> list[str]:
     """The words of a command for one argument, or none if there are none."""
     if name == "quantization_config":
         return next((["--quantization", flag] for flag, each in BNB_FLAGS.items() if each == _bnb_settings(value)), [])
+    if _is_peft_config(value):
+        return []
     option = name.replace("_", "-")
     if isinstance(value, bool):
         return [f"--{option}" if value else f"--no-{option}"]

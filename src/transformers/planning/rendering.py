@@ -42,7 +42,7 @@ def render(plan: dict[str, Any]) -> str:
     if plan["python"]:
         lines += ["", "To use it:", *(f"  {line}" for line in plan["python"])]
     if plan["commands"]:
-        lines += ["", "To serve with it:", *(f"  {line}" for line in plan["commands"])]
+        lines += ["", "From the command line:", *(f"  {line}" for line in plan["commands"])]
     return "\n".join(lines)
 
 
@@ -115,7 +115,7 @@ def _offloading_cost(plan: dict[str, Any]) -> Iterator[str]:
     yield f"  {pinned_speed:,.1f} tokens/s with offload_pinned=True"
     if plan["offload_pinned"]:
         yield "The plan pins them."
-    elif plan["can_pin"] and from_ram > 0:
+    elif plan["can_pin"] and from_ram > 0 and not plan["left_off"]:
         yield "The RAM allows it: pass offload_pinned=True."
 
 

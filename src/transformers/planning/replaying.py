@@ -30,8 +30,12 @@ def static_cache(layer: LayerMemory, length: int) -> int:
     )
 
 
-def graph_pools(layer: LayerMemory | None, length: int, workload: Workload, logits: int) -> int:
-    """Each graph keeps the room of its step, which blocks use in turn. `logits` is the bytes of one token's."""
+def graph_pools(layer: LayerMemory | None, length: int, workload: Workload, logits: int, unpacking: int) -> int:
+    """
+    Each graph keeps the room of its step, which blocks use in turn.
+
+    `logits` is the bytes of one token's, and `unpacking` the room in which a step unpacks a quantized weight.
+    """
     graphs = 1 if workload.block == 1 else GRAPHS_WITH_DRAFT
     count = min(workload.block, LONGEST_REPLAYED_BLOCK)
     room = logits * count
@@ -40,4 +44,4 @@ def graph_pools(layer: LayerMemory | None, length: int, workload: Workload, logi
         repeated = layer.key_values * layer.group if layer.group > 1 else 0
         scores = FLOAT32 * count * (SCORE_COPIES * layer.heads if layer.is_eager else 1)
         room += layer.activations * count + (repeated + scores) * capacity(length) + layer.state
-    return workload.rows * (graphs * room + BUFFER_BYTES * capacity(length))
+    return workload.rows * (graphs * room + BUFFER_BYTES * capacity(length)) + graphs * unpacking
