@@ -165,3 +165,10 @@ def test_a_wrapped_model_and_what_is_no_model():
     for other in ("a name", torch.nn.Linear(1, 1)):
         with pytest.raises(TypeError, match="plan_placement"):
             explain_placement(other)
+
+
+def test_experts_that_lie_apart_go_by_their_own_name():
+    model = load("mixture", {"": 0, "model.layers.[12].mlp.experts": "cpu", "model.layers.3": "cpu"})
+    on_gpu, in_ram = (row["modules"] for row in explain_placement(model).to_dict()["devices"])
+    assert in_ram == ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts", "model.layers.3"]
+    assert [name for name in on_gpu if "layers" in name] == ["model.layers.0", "model.layers.1", "model.layers.2"]

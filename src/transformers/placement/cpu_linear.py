@@ -122,6 +122,8 @@ class _OneDnnLinear(TorchFunctionMode):
 def _onednn_can_multiply(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
+    if not torch.backends.mkldnn.enabled:
+        return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     operands = [tensor for tensor in (states, weight, bias) if tensor is not None]

@@ -1,12 +1,13 @@
 """What a loaded model has on each GPU, in pinned RAM, in other RAM and on disk."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..placement.blocks import ancestry
+from ..placement.blocks import ancestry, entry_for, routed_experts_in
 from ..placement.cpu_packs import packs_of
 from ..placement.formats.wrappers import largest_inner_tensor
 from ..placement.offload.disk import is_on_disk
@@ -33,7 +34,7 @@ def place_rows(model: nn.Module) -> list[dict[str, Any]]:
             if weight.is_large:
                 matrices |= dict.fromkeys(weight.holders, place)
     # Pinning leaves vectors on the GPU, and to name them would hide which modules are pinned.
-    names = _names_by_place(matrices if PINNED in sizes else places)
+    names = _names_by_place(matrices if PINNED in sizes else places, routed_experts_in(model))
     caches = held_by_expert_caches(model)
     packs = packs_of(model)
 
@@ -67,12 +68,15 @@ def _capacity_of(place: Place) -> int | None:
     return None
 
 
-def _names_by_place(places: dict[str, Place]) -> dict[Place, list[str]]:
-    """The outermost modules whose weights are in one place."""
+def _names_by_place(places: dict[str, Place], experts: Mapping[str, nn.Module]) -> dict[Place, list[str]]:
+    """The outermost modules whose weights are in one place. As in a plan, experts that lie apart go by their own."""
     places_in: dict[str, set[Place]] = defaultdict(set)
     for name, place in places.items():
+        holder = entry_for(name, experts)
         for ancestor in ancestry(name):
             places_in[ancestor].add(place)
+            if ancestor == holder:
+                break
     names: dict[Place, dict[str, None]] = defaultdict(dict)
     for name, place in places.items():
         outermost = [ancestor for ancestor in ancestry(name) if places_in[ancestor] == {place}][-1]

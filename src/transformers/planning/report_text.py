@@ -14,8 +14,9 @@ MARKS = {"weights": "#", "expert_cache": "*", "packed_weights": "+"}
 def render_report(report: dict[str, Any]) -> str:
     """Returns the text for `PlacementReport.to_dict()`."""
     lines = [_heading(report)]
+    whole = "the whole model" if len(report["devices"]) == 1 else "all that is not elsewhere"
     for row in report["devices"]:
-        lines += ["", *_place(row)]
+        lines += ["", *_place(row, whole)]
     lines += ["", *_last_call(report["last_call"]), "", "Fast paths:"]
     for name, verdict in report["fast_paths"].items():
         text = name if verdict["on"] else f"{name}: {verdict['reason']}. {verdict['cure']}."
@@ -34,7 +35,8 @@ def _heading(report: dict[str, Any]) -> str:
     return heading
 
 
-def _place(row: dict[str, Any]) -> Iterator[str]:
+def _place(row: dict[str, Any], whole: str) -> Iterator[str]:
+    """`whole` stands for the model itself among the row's modules."""
     sizes = {name: row[name] for name in MARKS}
     used = sum(sizes.values())
     capacity = f" of {format_size(row['capacity'])}" if row["capacity"] else ""
@@ -42,7 +44,7 @@ def _place(row: dict[str, Any]) -> Iterator[str]:
     legend = [f"{MARKS[name]} {name.replace('_', ' ')} {format_size(size)}" for name, size in sizes.items() if size]
     yield INDENT + "   ".join(legend)
     if row["modules"]:
-        yield indented(ranges(row["modules"]) or "the whole model")
+        yield indented(ranges(row["modules"]) or whole)
 
 
 def _last_call(call: dict[str, Any] | None) -> Iterator[str]:
