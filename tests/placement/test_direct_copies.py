@@ -234,3 +234,19 @@ def test_a_full_gpu_or_a_capture_puts_the_check_off():
         assert not host_route.pairs
         check_pairs(GPUS[:2])
     assert host_route.pairs == {(0, 1)}
+
+
+@pytest.mark.parametrize("placement", ["split", "offloaded"])
+def test_a_bare_call_with_inputs_on_a_gpu_outside_the_map(placement):
+    model = tiny_model("llama")
+    with bad_board():
+        logits = placed(model, placement)(**on(3, tiny_inputs(model))).logits
+    torch.testing.assert_close(logits.cpu(), model(**tiny_inputs(model)).logits)
+
+
+def test_a_split_model_that_this_process_did_not_dispatch():
+    model = tiny_model("llama")
+    split = copy.deepcopy(placed(model, "split"))
+    with as_a_new_process(), bad_board():
+        logits = split(**tiny_inputs(model)).logits
+    torch.testing.assert_close(logits, model(**tiny_inputs(model)).logits)

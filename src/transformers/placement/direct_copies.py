@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import combinations
+from typing import Any
 
 import torch
+from torch import nn
 
 from ..utils import logging
 from . import host_route
 from .captures import capture_lock
 from .host_route import Pair
-from .places import Place
+from .places import Place, canonical
 
 
 logger = logging.get_logger(__name__)
@@ -37,6 +40,20 @@ def check_pairs(devices: Iterable[object]) -> None:
                     host_route.add(pair)
         if host_route.pairs and not has_warned:
             _warn_of(min(host_route.pairs))
+
+
+def check_inputs_in(hook: Any) -> None:
+    """For the hook on a model's root, which brings inputs from any GPU and sends the results back there."""
+    if hook is not None and "pre_forward" not in vars(hook):
+        hook.pre_forward = partial(_checking_pre_forward, hook)
+
+
+def _checking_pre_forward(hook: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        sources = [value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        places = (vars(module).get("hf_device_map") or {"": hook.execution_device}).values()
+        check_pairs([*sources, *gpus_among(map(canonical, set(places)))])
+    return type(hook).pre_forward(hook, module, *args, **kwargs)
 
 
 def gpus_among(places: Iterable[Place]) -> list[torch.device]:

@@ -10,8 +10,9 @@ from torch import nn
 from ..utils import logging
 from . import formats, safety_net
 from .blocks import OFFLOADED, ancestry, cut_blocks, entry_for, routed_experts_in
+from .direct_copies import check_inputs_in
 from .expert_cache import attachment
-from .hooks import Hooked, hooks_in, is_model
+from .hooks import Hooked, device_hook, hooks_in, is_model
 from .inputs import take_inputs_from_any_device, wrap_methods_if_placed
 from .method_wrappers import as_written
 from .offload.calls import children_read_by_kernels
@@ -44,6 +45,7 @@ def fit_to_hooks(model: nn.Module, device_map: Mapping[str, Any]) -> None:
         formats.settle(module)  # accelerate moves only parameters and buffers
     attachment.detach_from_other_gpus(model)
     aim_hooks_at_weights(model)
+    check_inputs_in(device_hook(model))
     safety_net.install(model, set(cut_blocks(model, device_map).values()))
     wrap_methods(model)
 

@@ -170,7 +170,7 @@ def left_beside_draft(
     plan = plan_placement(draft, None, budgets, max_length=max_length, dtype=dtype, device_map=draft_map)
     free = plan.free()
     if min(free[device] for device in budgets) < 0:
-        raise ValueError(f"The draft {draft} does not fit where it is put.")
+        raise ValueError(f"The draft {draft} does not fit where `assistant_device` puts it.")
     return {device: free[device] for device in budgets}
 
 

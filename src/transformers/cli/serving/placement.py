@@ -176,6 +176,7 @@ class Placement:
             plan = self._plan(target, draft, _config(self.loader, model_id), may_use_gpus)
         except ValueError as error:
             message = str(error).replace("max_length=", "--max-model-len ")
+            message = message.replace("`assistant_device`", "--assistant-device")
             raise OptionError(f"{'--max-memory' if self.budgets else '--device planned'}: {message}") from error
         if "cpu" in plan.free() and self.flags.prefix_cache is None:
             self.state.prefix_cache_size = max(min(self.flags.prefix_cache_size(), plan.free()["cpu"]), 0)

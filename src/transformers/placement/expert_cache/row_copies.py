@@ -34,7 +34,7 @@ def kernel_obstacle(gpu: torch.device) -> No | None:
     try:
         copy_rows(source, torch.tensor([2, -1], device=gpu), destination, torch.arange(2, device=gpu))
     except ImportError:
-        return No("Triton is not installed", "Run `pip install triton`")
+        return No("Triton is not installed", "Install Triton, with `pip install triton`")
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows
         reason = f"Triton failed with {type(error).__name__}: {first_line(error)}"
         return No(reason, "Install a C compiler, and the Triton that came with your torch")
