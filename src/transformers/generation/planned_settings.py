@@ -6,6 +6,7 @@ from ..placement.call_record import current_record
 from ..placement.choices import REPLAY, choices_of
 from ..placement.refusals import No
 from .configuration_utils import GenerationConfig, GenerationMode
+from .decoding.capabilities.chunks import planned_chunk
 from .decoding.entry import check_replay
 
 
@@ -21,7 +22,8 @@ def settle_fast_paths(
     choices = choices_of(model)
     if choices is not None and custom_generate is None:
         if _is_open("prefill_chunk_size", config, kwargs) and _may_chunk(config):
-            config.prefill_chunk_size = choices.prefill_chunk_size
+            inputs = {name: value for name, value in kwargs.items() if not hasattr(config, name)}
+            config.prefill_chunk_size = planned_chunk(model, inputs)
         if choices.use_cuda_graph and _is_open("use_cuda_graph", config, kwargs):
             if config.cache_implementation is None and config.compile_config is None:
                 config.use_cuda_graph = record.replay_is_planned = True

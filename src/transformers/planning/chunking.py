@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from ..generation.decoding.capabilities.chunks import model_takes_chunks
+from ..generation.utils import GenerationMixin
 from .footprint import Footprint
 from .workload import Workload
 
@@ -25,7 +27,7 @@ def may_chunk_unasked(target: Footprint) -> bool:
     """Whether `generate()` takes the model's prompts in chunks, and with the same result."""
     model = target.model
     config = target.config
-    if not model.can_generate() or not model._supports_default_dynamic_cache():
+    if not isinstance(model, GenerationMixin) or not model_takes_chunks(model):
         return False
     is_multimodal = config is not model.config
     if is_multimodal and not model._supports_mm_encoder_outputs():

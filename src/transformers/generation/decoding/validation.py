@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...cache_utils import Cache, EncoderDecoderCache
 from ..configuration_utils import GenerationConfig
+from .capabilities.blocks import has_learned_prompt
 from .capabilities.model_names import Quirk, has_quirk
 from .runners.caches import layers_of
 from .settings import draft_settings
@@ -47,10 +48,7 @@ def _check_draft_cache(model: "PreTrainedModel", cache: Any) -> None:
 
 def _check_target(model: "PreTrainedModel", config: GenerationConfig) -> None:
     _require_block_steps(model, has_quirk(model, Quirk.NO_STATE_HISTORY))
-    # For the length of a call, PEFT puts a method of its wrapper here.
-    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
-    adapter = getattr(wrapper, "active_peft_config", None)
-    if getattr(adapter, "is_prompt_learning", False):
+    if has_learned_prompt(model):
         raise ValueError("Assisted decoding cannot verify with a learned prompt: PEFT feeds it one token at a time.")
     early_exit = config.assistant_early_exit
     if early_exit is not None and not 0 < early_exit <= (depth := model.config.get_text_config().num_hidden_layers):

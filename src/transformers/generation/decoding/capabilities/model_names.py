@@ -17,6 +17,8 @@ class Quirk(Enum):
     CODEBOOKS = auto()
     # It needs `pixel_values` at every step, although its signature does not say so.
     NEEDS_AN_IMAGE = auto()
+    # It cannot place an image's features in a chunk of the prompt.
+    READS_IMAGES_WHOLE = auto()
     # It has no positions, only distances between tokens.
     ALIBI = auto()
     # Each of its experts takes only `expert_capacity` tokens of a pass.
@@ -33,16 +35,20 @@ QUIRKS = {
     "blt": Quirk.NO_BLOCK_STEPS,
     "cpmant": Quirk.NO_BLOCK_STEPS,
     "doge": Quirk.ROUTES_ACROSS_TOKENS,
+    "fuyu": Quirk.READS_IMAGES_WHOLE,
     "gemma4_assistant": Quirk.READS_THE_TARGETS_STATES,
     "gemma4_unified_assistant": Quirk.READS_THE_TARGETS_STATES,
+    "granite4_vision": Quirk.READS_IMAGES_WHOLE,
     "kosmos-2": Quirk.NEEDS_AN_IMAGE,
     "kyutai_speech_to_text": Quirk.NO_BLOCK_STEPS,
+    "molmo3": Quirk.READS_IMAGES_WHOLE,
     "mpt": Quirk.ALIBI,
     "musicgen": Quirk.CODEBOOKS,
     "musicgen_decoder": Quirk.CODEBOOKS,
     "musicgen_melody": Quirk.CODEBOOKS,
     "musicgen_melody_decoder": Quirk.CODEBOOKS,
     "openai-gpt": Quirk.NO_BLOCK_STEPS,
+    "ovis2_5": Quirk.READS_IMAGES_WHOLE,
     "prophetnet": Quirk.NO_BLOCK_STEPS,
     "recurrent_gemma": Quirk.NO_BLOCK_STEPS,
     "switch_transformers": Quirk.EXPERT_CAPACITY,

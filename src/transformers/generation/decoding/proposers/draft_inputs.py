@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ....modeling_outputs import BaseModelOutput
-from ....placement.choices import Choices, choices_of
 from ...configuration_utils import GenerationConfig
+from ..capabilities.chunks import planned_chunk
 from ..types import Call
 
 
@@ -31,7 +31,7 @@ def prompt_inputs(
         offered = offered if draft.config.is_encoder_decoder else {}
         offered = {name: value for name, value in offered.items() if not name.startswith("decoder_")}
 
-    config = GenerationConfig(prefill_chunk_size=(choices_of(draft) or Choices()).prefill_chunk_size)
+    config = GenerationConfig(prefill_chunk_size=planned_chunk(draft, offered))
     kwargs = _for_one_copy(draft, prompt[::copies], call.inputs_tensor, offered, config)
     has_encoder = kwargs.get("encoder_outputs") is not None
     _, kwargs = draft._expand_inputs_for_generation(
