@@ -120,6 +120,8 @@ class EmptyModel:
         else:
             source, config, saved_adapter = adapters.read_checkpoint(source)
             kind = _model_class(config)
+        if isinstance(config.dtype, str):  # as `save_pretrained` leaves it
+            config.dtype = parse_dtype(config.dtype)
         config.dtype = dtype or config.dtype or torch.float32
         saved = vars(config).pop("quantization_config", None)
         saved = saved or vars(config.get_text_config(decoder=True)).pop("quantization_config", None)

@@ -6,6 +6,7 @@ import torch
 
 from ..generation.decoding.capabilities.model_names import Quirk, has_quirk
 from ..generation.decoding.graphs.obstacles import LEAVE_IT_OFF, obstacle_in_architecture
+from ..generation.utils import GenerationMixin
 from ..placement.blocks import OFFLOADED
 from ..placement.parsed_map import DeviceMap
 from ..placement.refusals import NO_CURE_NEEDED, No
@@ -56,6 +57,8 @@ def _against_the_model(target: Footprint, workload: Workload) -> No | None:
     model = target.model
     if not model.can_generate():
         return No("the model does not generate", NO_CURE_NEEDED)
+    if not isinstance(model, GenerationMixin):
+        return No("it has a decoding loop of its own", NO_CURE_NEEDED)
     if workload.num_beams > 1:
         return No("only greedy and sampled decoding are replayed, not beams", "Plan with `num_beams=1`")
     if has_quirk(model, Quirk.NO_BLOCK_STEPS) or not model._supports_default_dynamic_cache():

@@ -347,7 +347,7 @@ class Footprint:
 
     def _layer(self, name: str, block: nn.Module, config: Any) -> LayerMemory:
         index = int(name.rpartition(".")[2])
-        has_cache = block in self._decoder_modules and index < self.config.num_hidden_layers
+        has_cache = block in self._decoder_modules and index < getattr(self.config, "num_hidden_layers", 0)
         has_encoder = self.model.config.is_encoder_decoder
         if has_cache:
             return block_memory(block, self.config, self.dtype, self._cache_layers[index], has_encoder)
