@@ -8,7 +8,7 @@ from sweep.compare_other import other_entries
 from sweep.entries import entries
 from sweep.inputs import generation_inputs
 from sweep.tiny_configs import tiny_model as tiny_model_of
-from transformers import LlamaForCausalLM, explain_placement
+from transformers import AutoConfig, AutoModel, LlamaForCausalLM, explain_placement, plan_placement
 from transformers.planning.chunking import may_chunk_unasked
 from transformers.planning.footprint import Footprint
 
@@ -93,6 +93,12 @@ class TestLoading:
     @pytest.mark.parametrize("name", ["other/speecht5", "other/parakeet_ctc"])
     def test_a_model_that_generates_in_its_own_way(self, name):
         assert explain_placement(reloaded(swept(name), device_map="planned")).to_dict()["planned"]
+
+    @pytest.mark.parametrize("model_type", ["perceiver", "embedding_gemma2_text"])
+    def test_an_encoder(self, model_type):
+        with torch.device("meta"):
+            model = AutoModel.from_config(AutoConfig.for_model(model_type))
+        assert plan_placement(model, max_memory={0: "8GiB"}, max_length=8).device_map == {"": 0}
 
     def test_the_config_of_a_model_that_was_saved(self):
         model = tiny_model("llama")

@@ -153,7 +153,8 @@ class EmptyModel:
     def decoder_modules(self) -> set[nn.Module]:
         """Those that run for each decoded token. Some models call their head `decoder`."""
         decoder = self.model.get_decoder()
-        return {*(decoder if decoder._modules else self.model).modules(), self.model.get_output_embeddings()}
+        is_a_stack = isinstance(decoder, nn.Module) and decoder._modules
+        return {*(decoder if is_a_stack else self.model).modules(), self.model.get_output_embeddings()}
 
     def _packed_by_library(self) -> dict[str, PackedSize]:
         method = self.quantization.method

@@ -351,6 +351,8 @@ class Footprint:
         has_encoder = self.model.config.is_encoder_decoder
         if has_cache:
             return block_memory(block, self.config, self.dtype, self._cache_layers[index], has_encoder)
+        if config.is_heterogeneous and index < config.num_hidden_layers:
+            config = config.per_layer_config[index]
         return block_memory(block, config, self.dtype, None, has_encoder)
 
     @cached_property
