@@ -13,6 +13,7 @@ from transformers.generation import call_records
 from transformers.generation.decoding.graphs import obstacles
 from transformers.generation.decoding.graphs.recording import Recording
 
+from ..cli.checkpoints import json_file
 from ..generation.test_replay import spy
 from ..placement_utils import blurred, on, placed, scratch_folder, tiny_inputs, tiny_model
 from .planned_utils import NEW_TOKENS, load, prompt, reference, simulated, tokens_of
@@ -172,3 +173,10 @@ def test_experts_that_lie_apart_go_by_their_own_name():
     on_gpu, in_ram = (row["modules"] for row in explain_placement(model).to_dict()["devices"])
     assert in_ram == ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts", "model.layers.3"]
     assert [name for name in on_gpu if "layers" in name] == ["model.layers.0", "model.layers.1", "model.layers.2"]
+
+
+def test_a_file_of_an_earlier_release_is_not_said_to_lack_room_for_a_cache():
+    model = load("mixture", json_file({"device_map": EXPERTS_IN_RAM}))
+    assert (
+        explain_placement(model).to_dict()["fast_paths"]["cache of experts"]["reason"] == "the plan's file names none"
+    )

@@ -6,12 +6,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from .choices import Choices
+from .choices import EXPERT_CACHING, Choices
 from .planned_maps import PlannedMap
+from .refusals import No
 
 
 COUNTS = ("prefill_chunk_size", "expert_cache", "batch_size", "max_length")
 SWITCHES = ("offload_pinned", "use_cuda_graph")
+NOT_IN_THE_FILE = No("the plan's file names none", 'Call `model.set_device_map("planned")`')
 
 
 def is_file_name(device_map: object) -> bool:
@@ -56,6 +58,7 @@ def choices_in(plan: dict[str, Any]) -> Choices:
         draft_device=next(iter(draft_places), None),
         room={row["device"]: row["cache"] + row["working"] for row in rows},
         spare={row["device"]: row["free"] for row in rows},
+        left_off={} if "expert_cache" in plan else {EXPERT_CACHING: NOT_IN_THE_FILE},
     )
 
 
