@@ -120,6 +120,8 @@ class EmptyModel:
         else:
             source, config, saved_adapter = adapters.read_checkpoint(source)
             kind = _model_class(config)
+        if isinstance(config.dtype, str):  # as `save_pretrained` leaves it
+            config.dtype = parse_dtype(config.dtype)
         config.dtype = dtype or config.dtype or torch.float32
         saved = vars(config).pop("quantization_config", None)
         saved = saved or vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
@@ -151,7 +153,8 @@ class EmptyModel:
     def decoder_modules(self) -> set[nn.Module]:
         """Those that run for each decoded token. Some models call their head `decoder`."""
         decoder = self.model.get_decoder()
-        return {*(decoder if decoder._modules else self.model).modules(), self.model.get_output_embeddings()}
+        is_a_stack = isinstance(decoder, nn.Module) and decoder._modules
+        return {*(decoder if is_a_stack else self.model).modules(), self.model.get_output_embeddings()}
 
     def _packed_by_library(self) -> dict[str, PackedSize]:
         method = self.quantization.method
