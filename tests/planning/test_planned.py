@@ -208,9 +208,25 @@ class TestExplicitArguments:
             ({"prefill_chunk_size": 5}, 5),
             ({"prefill_chunk_size": None}, 8),
             ({"output_hidden_states": True}, 8),
+            ({"cache_implementation": "static"}, 8),
         ]:
             lengths.clear()
             assert tokens_of(model, **options) == expected("dense") and max(lengths) == longest
+
+
+def test_a_model_in_8_bits_reads_its_prompt_whole():
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    model = load("dense", json_file({"device_map": {"": 0}, "prefill_chunk_size": 4}), quantization_config=config)
+    lengths = passes_of(model)
+    model.generate(**prompt(), max_new_tokens=1)
+    assert lengths == [8]
+    plans = [
+        plan_placement(
+            checkpoint("dense"), None, {0: "7MiB", "cpu": "1GiB"}, max_length=LIMIT, quantization_config=each
+        )
+        for each in (config, BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0))
+    ]
+    assert plans[0].prefill_chunk_size is None and plans[1].prefill_chunk_size
 
 
 class TestItBelongsToThePlacement:
@@ -355,6 +371,15 @@ class TestPipelineOptions:
     def test_max_memory(self):
         pipe = pipeline("text-generation", checkpoint("dense"), device_map="planned", max_memory=small_budget("dense"))
         assert has_pinned_weights(pipe.model)
+
+    def test_a_model_that_was_planned_onto_the_cpu_stays_there(self):
+        model = load("dense", max_memory={"cpu": "1GiB"})
+        assert pipeline("text-generation", model, tokenizer=checkpoint("dense")).model.device.type == "cpu"
+        assert pipeline("text-generation", model, tokenizer=checkpoint("dense"), device=1).model.device.index == 1
+
+    def test_planned_is_no_device(self):
+        with pytest.raises(ValueError, match='Pass `device_map="planned"`'):
+            pipeline("text-generation", checkpoint("dense"), device="planned")
 
     def test_a_loaded_model_takes_none(self):
         with pytest.raises(ValueError, match="set_device_map"):

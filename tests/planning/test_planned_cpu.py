@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from transformers import AutoModelForCausalLM, explain_placement
 from transformers.placement import cpu_linear, cpu_packs
@@ -102,6 +103,15 @@ def test_training_autocast_and_compiling_are_as_without_a_plan():
             assert torch.equal(model(**inputs).logits, plain(**inputs).logits)
         compiled = torch.compile(model, backend="eager", fullgraph=True)
         assert torch.equal(compiled(**inputs).logits, plain(**inputs).logits)
+
+
+def test_a_counter_of_operations_sees_all_products():
+    counts = []
+    for model in planned_and_plain():
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            model(**tiny_inputs(model))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
 
 
 def test_a_copy_a_cast_and_a_move():

@@ -223,6 +223,7 @@ def _replace_device_functions(count: int, memory: int) -> None:
     vars(torch._C).update(
         _cuda_endAllocateToPool=allocator.end_allocating_to_pool, _cuda_releasePool=allocator.release_pool
     )
+    torch.backends.cudnn.is_acceptable = _returning(False)  # a CUDA build would hand an LSTM to the real library
     torch.cuda._utils._get_gpu_runtime_library = _returning(host_memory.driver)
     device_module = torch.get_device_module
     torch.get_device_module = lambda device=None: device_module("cuda" if device is None else device)

@@ -42,5 +42,6 @@ def _is_open(name: str, config: GenerationConfig, kwargs: dict) -> bool:
 
 
 def _may_chunk(config: GenerationConfig) -> bool:
-    """Chunks need a cache, and would return the states of the last one alone."""
-    return bool(config.use_cache) and not config.output_attentions and not config.output_hidden_states
+    """Chunks need a plain cache, and would return the states of the last one alone."""
+    has_plain_cache = bool(config.use_cache) and config.cache_implementation in (None, "dynamic")
+    return has_plain_cache and not config.output_attentions and not config.output_hidden_states

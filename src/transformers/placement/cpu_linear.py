@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import linear
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .call_record import running_call
 from .choices import choices_of
@@ -122,7 +123,8 @@ class _OneDnnLinear(TorchFunctionMode):
 def _onednn_can_multiply(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
-    if not torch.backends.mkldnn.enabled:
+    # A dispatch mode, such as a counter of operations, may not know oneDNN's.
+    if not torch.backends.mkldnn.enabled or is_in_torch_dispatch_mode():
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False

@@ -29,6 +29,9 @@ def may_chunk_unasked(target: Footprint) -> bool:
     config = target.config
     if not isinstance(model, GenerationMixin) or not model_takes_chunks(model):
         return False
+    quantization = target.empty.quantization.settings
+    if quantization.get("load_in_8bit") and quantization.get("llm_int8_threshold") != 0:
+        return False  # its outlier columns are chosen over a whole pass
     is_multimodal = config is not model.config
     if is_multimodal and not model._supports_mm_encoder_outputs():
         return False

@@ -72,7 +72,8 @@ def _against_a_cache(model: "PreTrainedModel", choices: Choices) -> No | None:
     if choices_of(model) is None:
         return No("none was asked for", f"{PLAN_IT}, or pass `expert_cache`")
     no_gain = No(
-        "the plan has no room for one that would fetch less", "Give it more GPU memory or RAM, or quantize it"
+        "the plan was told to have none, or has no room for one that would fetch less",
+        "Leave `expert_cache` to the plan, and give it more GPU memory or RAM",
     )
     return choices.left_off.get(EXPERT_CACHING) or choices.left_off.get(PINNING) or no_gain
 

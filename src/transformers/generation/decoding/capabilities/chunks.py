@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ....cache_utils import QuantizedCache
 from ....placement.choices import Choices, choices_of
 from ...originals import is_from_library
-from .blocks import has_activated_lora, has_learned_prompt
+from .blocks import has_learned_prompt, obstacle_to_blocks
 from .model_names import Quirk, has_quirk
 
 
@@ -41,7 +42,11 @@ def model_takes_chunks(model: "PreTrainedModel") -> bool:
 
 
 def _call_takes_chunks(model: "PreTrainedModel", inputs: Mapping[str, Any], chunk: int) -> bool:
-    if not model_takes_chunks(model) or has_learned_prompt(model) or has_activated_lora(model):
+    if not model_takes_chunks(model) or has_learned_prompt(model):
+        return False
+    if obstacle_to_blocks(model):  # its layers look at all tokens of a pass
+        return False
+    if isinstance(inputs.get("cache"), QuantizedCache):  # later chunks would read rounded keys
         return False
     if inputs.get("is_causal") is False:
         return False
