@@ -2,13 +2,16 @@
 
 import gc
 import sys
+from unittest import mock
 
 import pytest
 
-from transformers import LlamaConfig, MixtralConfig, plan_placement
+from transformers import LlamaConfig, MambaConfig, MixtralConfig, plan_placement
 from transformers.integrations.accelerate import compute_module_sizes
 from transformers.placement.automatic_maps import with_gpus_filled
 from transformers.placement.parsed_map import DeviceMap
+from transformers.planning import tracing
+from transformers.planning.allocations import MAX_OPERATIONS, Meter
 from transformers.planning.empty_model import EmptyModel
 from transformers.planning.footprint import Footprint
 from transformers.planning.packing import Packer
@@ -79,3 +82,14 @@ def test_later_layers_cost_as_many_calls_as_earlier_ones(job, kind):
     shallow, middle, deep = map(calls_in, works)
 
     assert deep - middle < 1.1 * (middle - shallow)
+
+
+def test_a_loop_over_tokens_is_not_traced_again_for_each_chunk():
+    config = MambaConfig(hidden_size=256, num_hidden_layers=2, vocab_size=64)
+    footprint = Footprint(saved(config))
+    operations = []
+    with mock.patch.object(tracing, "Meter", lambda: operations.append(Meter()) or operations[-1]):
+        for chunk in (None, 2048, 16):
+            footprint.needs(Workload(batch_size=1, max_length=4096, prefill_chunk_size=chunk))
+    whole, first_of_2048, last_of_2048, first_of_16, last_of_16 = (meter.operations for meter in operations)
+    assert whole > MAX_OPERATIONS > first_of_16 > 0 == last_of_2048 == last_of_16

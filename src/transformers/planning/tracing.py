@@ -1,5 +1,6 @@
 """Runs the passes of a workload on a model without weights, to see what each part allocates."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import logging
-from .allocations import Kernels, Meter
+from .allocations import MAX_OPERATIONS, NotTraceable, Kernels, Meter
 from .workload import Workload
 
 
@@ -32,6 +33,8 @@ class Tracer:
         """`kinds` is by the name of each part that is a module. Of blocks with an equal one, only the first runs."""
         self.model = model
         self.kinds = kinds
+        # A model that loops over tokens took too many operations for so many, and would for more.
+        self._too_many_tokens = math.inf
 
     def trace(self, workload: Workload, length: int) -> dict[str, Traced]:
         """Leaves out the parts that cannot run without values, such as a loop over the experts that tokens chose."""
@@ -66,6 +69,15 @@ class Tracer:
 
     def _decode(self, workload: Workload, length: int, count: int, meter: Meter) -> Any:
         """The pass that takes the last `count` of `length` tokens. Returns its cache."""
+        if length >= self._too_many_tokens:
+            raise NotTraceable("it takes too many operations")
+        try:
+            return self._run_decoder(workload, length, count, meter)
+        finally:
+            if meter.operations > MAX_OPERATIONS:
+                self._too_many_tokens = length
+
+    def _run_decoder(self, workload: Workload, length: int, count: int, meter: Meter) -> Any:
         model = self.model
         rows = workload.rows
         options: dict[str, Any] = {"use_cache": True} if model.can_generate() else {}
