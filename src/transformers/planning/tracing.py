@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import logging
-from .allocations import MAX_OPERATIONS, NotTraceable, Kernels, Meter
+from .allocations import MAX_OPERATIONS, Kernels, Meter, NotTraceable
 from .workload import Workload
 
 
