@@ -45,9 +45,11 @@ class AlignOperands(TorchFunctionMode):
         if name == "backward" and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        if func is Tensor.backward and type(args[0]) is Tensor:  # torch 2.11 lacks that, and its modes skip this one
+        if func is Tensor.backward and type(args[0]) is Tensor and args[0].requires_grad:
+            # torch 2.11 lacks that function. A pass that starts from an edge does not come back to this mode.
             with self:
-                return torch.autograd.backward(*args, grad_tensors=kwargs.pop("gradient", None), **kwargs)
+                edge = torch.autograd.graph.get_gradient_edge(args[0])
+                return torch.autograd.backward([edge], [kwargs.pop("gradient", None)], **kwargs)
         return self._call(func, name, args, kwargs)
 
     def _call(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
