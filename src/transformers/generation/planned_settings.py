@@ -33,7 +33,7 @@ def settle_fast_paths(
         record.decisions[REPLAY] = No("the call has `use_cuda_graph=False`", "Leave that out")
 
     record.prefill_chunk_size = config.prefill_chunk_size
-    record.copies = max(config.num_beams or 1, config.num_return_sequences or 1)
+    record.rows_per_prompt = max(config.num_beams or 1, config.num_return_sequences or 1)
     check_replay(model, config, mode, custom_generate)
 
 

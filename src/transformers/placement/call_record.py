@@ -23,9 +23,10 @@ class CallRecord:
     # Not the model itself, which the record must not keep alive
     model_id: int
     input_shape: tuple[int, ...] = ()
-    # Beams or returned sequences, for each row of the input
-    copies: int = 1
+    # Beams or returned sequences
+    rows_per_prompt: int = 1
     prefill_chunk_size: int | None = None
+    # The times that the loop has asked whether to go on
     loop_checks: int = 0
     replayed_steps: int = 0
     replayed_draft_steps: int = 0

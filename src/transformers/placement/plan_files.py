@@ -8,12 +8,12 @@ from typing import Any
 
 from .choices import EXPERT_CACHING, Choices
 from .planned_maps import PlannedMap
-from .refusals import No
+from .refusals import PLAN_IT, No
 
 
 COUNTS = ("prefill_chunk_size", "expert_cache", "batch_size", "max_length")
 SWITCHES = ("offload_pinned", "use_cuda_graph")
-NOT_IN_THE_FILE = No("the plan's file names none", 'Call `model.set_device_map("planned")`')
+NOT_IN_THE_FILE = No("the plan's file names none", PLAN_IT)
 
 
 def is_file_name(device_map: object) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 
 NO_CURE_NEEDED = "Nothing needs to change"
+PLAN_IT = 'Call `model.set_device_map("planned")`'
 ASK_THE_DOCTOR = "Run `transformers doctor`, which tells whether this machine is at fault"
 
 

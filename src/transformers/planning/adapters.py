@@ -89,6 +89,12 @@ def default_lora(has_packed_experts: bool) -> "PeftConfig":
     return LoraConfig(r=DEFAULT_RANK, target_modules=ATTENTION if has_packed_experts else "all-linear")
 
 
+def lora_as_python(config: Any) -> str:
+    """The call that builds the default LoRA."""
+    modules = config.target_modules if isinstance(config.target_modules, str) else sorted(config.target_modules)
+    return f"LoraConfig(r={config.r}, target_modules={modules!r})"
+
+
 def active_adapters(model: nn.Module) -> list["PeftConfig"]:
     """The configs of the adapters that run in the layers of a loaded model."""
     configs = getattr(model, "peft_config", {})

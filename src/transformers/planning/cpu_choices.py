@@ -18,13 +18,18 @@ if TYPE_CHECKING:
 
 def with_cpu_kernel(model: "PreTrainedModel", choices: Choices) -> Choices:
     """For a model whose weights are in place. It packs them."""
-    reason = cpu_linear.obstacle_in_model(model)
-    if no := No(reason, NO_CURE_NEEDED) if reason else against_cpu_kernel():
+    if no := _against_the_kernel(model):
         return replace(choices, cpu_kernel=False, left_off=choices.left_off | {CPU_KERNEL: no, PACKED_WEIGHTS: no})
     if no := _against_packing(model, choices):
         return replace(choices, cpu_kernel=True, left_off=choices.left_off | {PACKED_WEIGHTS: no})
     cpu_packs.pack(model, cpu_linear.suitable_weights(model))
     return replace(choices, cpu_kernel=True)
+
+
+def _against_the_kernel(model: "PreTrainedModel") -> No | None:
+    if reason := cpu_linear.obstacle_in_model(model):
+        return No(reason, NO_CURE_NEEDED)
+    return against_cpu_kernel()
 
 
 def _against_packing(model: "PreTrainedModel", choices: Choices) -> No | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from ..generation.decoding.capabilities.model_names import Quirk, has_quirk
-from ..generation.decoding.graphs.obstacles import LEAVE_IT_OFF, obstacle_in_architecture
+from ..generation.decoding.graphs.obstacles import NO_STATIC_CACHE, ON_NO_GPU, obstacle_in_architecture
 from ..generation.utils import GenerationMixin
 from ..placement.blocks import OFFLOADED
 from ..placement.parsed_map import DeviceMap
@@ -62,7 +62,7 @@ def _against_the_model(target: Footprint, workload: Workload) -> No | None:
     if workload.num_beams > 1:
         return No("only greedy and sampled decoding are replayed, not beams", "Plan with `num_beams=1`")
     if has_quirk(model, Quirk.NO_BLOCK_STEPS) or not model._supports_default_dynamic_cache():
-        return No("it has no static cache", LEAVE_IT_OFF)
+        return NO_STATIC_CACHE
     if target.empty.quantization.settings.get("load_in_8bit"):
         return No("bitsandbytes' 8-bit layers make the host wait in each step", "Load it in 4 bits")
     return obstacle_in_architecture(model)
@@ -71,7 +71,7 @@ def _against_the_model(target: Footprint, workload: Workload) -> No | None:
 def _against_the_map(arrangement: Arrangement, may_pin: bool) -> No | None:
     places = set(arrangement.device_map.values())
     if not isinstance(DeviceMap.of(arrangement.device_map).main, int) or not has_only_cuda_gpus():
-        return No("it is on no CUDA GPU", "Put it on one, where there is one")
+        return ON_NO_GPU
     if "disk" in places:
         return No("some weights are on disk", "Quantize the model, or give it more RAM")
     if not may_pin and not places.isdisjoint(OFFLOADED):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .adapters import lora_as_python
 from .footprint import Footprint
 
 
@@ -53,11 +54,7 @@ def _training(target: Footprint, given: Mapping[str, Any]) -> list[str]:
     """What a plan for training counts on, and does not do by itself."""
     lines = ["model.activation_checkpointing_enable()"] if given.get("gradient_checkpointing") else []
     if (lora := target.empty.default_adapter) is not None:
-        modules = lora.target_modules if isinstance(lora.target_modules, str) else sorted(lora.target_modules)
-        lines += [
-            "import peft",
-            f"model = peft.get_peft_model(model, peft.LoraConfig(r={lora.r}, target_modules={modules!r}))",
-        ]
+        lines += ["import peft", f"model = peft.get_peft_model(model, peft.{lora_as_python(lora)})"]
     elif _is_peft_config(given.get("training")):
         lines += ["import peft", "model = peft.get_peft_model(model, lora_config)"]
     return lines

@@ -46,11 +46,15 @@ def render(plan: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def model_heading(figures: dict[str, Any]) -> str:
+    """Names the model and its precision, for a plan or a report."""
+    heading = f"{figures['model']}: {figures['dtype']}"
+    return f"{heading}, quantized" if figures["quantized"] else heading
+
+
 def _heading(plan: dict[str, Any]) -> str:
     """Names the model and the workload."""
-    heading = f"{plan['model']}: {plan['dtype']}"
-    if plan["quantized"]:
-        heading += ", quantized"
+    heading = model_heading(plan)
     if plan["adapter_bytes"]:
         heading += f", an adapter of {format_size(plan['adapter_bytes'])}"
     if plan["training"]:

@@ -41,7 +41,7 @@ def _bytes_read_in_place(model: "PreTrainedModel", record: CallRecord) -> int:
     """A kernel reads pinned weights unseen. A pass reads all dense ones, and is taken to choose experts at random."""
     if not record.steps or not record.input_shape:
         return 0
-    rows = record.input_shape[0] * record.copies
+    rows = record.input_shape[0] * record.rows_per_prompt
     prompt_length = record.input_shape[1] if len(record.input_shape) > 1 else 1
     chunk = min(record.prefill_chunk_size or prompt_length, prompt_length) or 1
     prompt_passes = max(math.ceil(prompt_length / chunk), 1)

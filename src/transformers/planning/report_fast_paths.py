@@ -12,14 +12,13 @@ from ..placement.choices import CPU_KERNEL, EXPERT_CACHING, PACKED_WEIGHTS, PINN
 from ..placement.cpu_packs import packs_of
 from ..placement.expert_cache.attachment import caches_in
 from ..placement.offload import pinning
-from ..placement.refusals import NO_CURE_NEEDED, No
+from ..placement.refusals import NO_CURE_NEEDED, PLAN_IT, No
 from .report_places import PINNED
 
 
 if TYPE_CHECKING:
     from ..modeling_utils import PreTrainedModel
 
-PLAN_IT = 'Call `model.set_device_map("planned")`'
 DRAFT = Feature.DRAFT.value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..placement.sizes import format_size
 from .memory import label
-from .rendering import INDENT, bar, indented, ranges
+from .rendering import INDENT, bar, indented, model_heading, ranges
 
 
 MARKS = {"weights": "#", "expert_cache": "*", "packed_weights": "+"}
@@ -25,9 +25,7 @@ def render_report(report: dict[str, Any]) -> str:
 
 
 def _heading(report: dict[str, Any]) -> str:
-    heading = f"{report['model']}: {report['dtype']}"
-    if report["quantized"]:
-        heading += ", quantized"
+    heading = model_heading(report)
     if report["max_length"]:
         heading += f", planned for batch size {report['batch_size']}, up to {report['max_length']} tokens"
     if report["prefill_chunk_size"]:

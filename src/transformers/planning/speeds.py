@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..generation.decoding.capabilities.speed import CPU, GPU, REPLAYED_GPU
+from ..placement.blocks import OFFLOADED
 
 
 # In bytes a second, of an NVMe drive
@@ -21,12 +22,14 @@ def fetching_seconds(plan: dict[str, Any], is_pinned: bool) -> float:
 
 def modelled_speed(plan: dict[str, Any], layers: int) -> float:
     """In tokens a second, with the time for each layer's Python or graph, and for reading the other weights."""
-    is_on_gpu = computes_on_gpu(plan)
-    hardware = CPU
-    if is_on_gpu:
+    if computes_on_gpu(plan):
         hardware = REPLAYED_GPU if plan["use_cuda_graph"] else GPU
-    rows = [row for row in plan["devices"] if row["device"] != "disk" and (row["device"] != "cpu") == is_on_gpu]
-    computing = layers * hardware.seconds_per_layer + sum(row["weights"] for row in rows) / hardware.bytes_per_second
+        rows = [row for row in plan["devices"] if row["device"] not in OFFLOADED]
+    else:
+        hardware = CPU
+        rows = [row for row in plan["devices"] if row["device"] == "cpu"]
+    resident_bytes = sum(row["weights"] for row in rows)
+    computing = layers * hardware.seconds_per_layer + resident_bytes / hardware.bytes_per_second
     return 1 / (computing + fetching_seconds(plan, plan["offload_pinned"]))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..placement.sizes import format_size
+from .adapters import lora_as_python
 from .footprint import Footprint
 from .workload import Training, Workload
 
@@ -51,9 +52,7 @@ def training_notes(target: Footprint, workload: Workload) -> Iterator[str]:
     if workload.training is None:
         return
     if target.empty.default_adapter is not None:
-        config: Any = target.empty.default_adapter
-        modules = config.target_modules if isinstance(config.target_modules, str) else sorted(config.target_modules)
-        yield f"No adapter was given, so the plan is for LoraConfig(r={config.r}, target_modules={modules!r})."
+        yield f"No adapter was given, so the plan is for {lora_as_python(target.empty.default_adapter)}."
     trained = sum(target.updates(workload).trained.values())
     loss = target.needs(workload)[-1]
     yield (

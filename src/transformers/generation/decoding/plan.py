@@ -13,7 +13,7 @@ from ..configuration_utils import GenerationConfig
 from . import extensions, ranks
 from .capabilities.blocks import obstacle_to_blocks
 from .capabilities.model_names import Quirk, has_quirk
-from .graphs.obstacles import DRAFT_REPLAY, LEAVE_IT_OFF, cache_obstacle, obstacle
+from .graphs.obstacles import DRAFT_REPLAY, NO_STATIC_CACHE, cache_obstacle, obstacle
 from .proposers.draft_runners import asks_to_be_compiled, empty_cache
 from .rules.processors import LENGTH_FREE, STATELESS, all_of
 from .runners.inputs import Inputs
@@ -142,7 +142,7 @@ def _against_target_replay(call: Call) -> No | None:
     if call.config.output_attentions:
         return No("`output_attentions` would show the unused places of a static cache", "Leave that off")
     if has_quirk(call.model, Quirk.NO_BLOCK_STEPS):
-        return No("it has no static cache", LEAVE_IT_OFF)
+        return NO_STATIC_CACHE
     if reason := cache_obstacle(call.model_kwargs.get("cache")):
         return No(reason, "Use the default cache, or pass `use_cuda_graph=False`")
     return None

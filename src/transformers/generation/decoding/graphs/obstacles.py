@@ -53,7 +53,9 @@ KNOWN_LAYERS = {
 WINDOW_MASK_FUNCTIONS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 DRAFT_REPLAY = "replay of the draft"
 LEAVE_IT_OFF = "No setting changes that, and `use_cuda_graph=False` skips the attempt"
-PLAN_IT = 'Load it with `device_map="planned"`, on a machine with a GPU and the RAM to pin what does not fit'
+ON_NO_GPU = No("it is on no CUDA GPU", "Put it on one, where there is one")
+NO_STATIC_CACHE = No("it has no static cache", LEAVE_IT_OFF)
+LOAD_IT_PLANNED = 'Load it with `device_map="planned"`, on a machine with a GPU and the RAM to pin what does not fit'
 
 
 class NotReplayable(Exception):
@@ -75,7 +77,7 @@ def obstacle(model: "PreTrainedModel") -> No | None:
     """Why the model cannot be replayed, or None."""
     devices = compute_devices(model)
     if not any(device.type == "cuda" for device in devices):
-        return No("it is on no CUDA GPU", "Put it on one, where there is one")
+        return ON_NO_GPU
     if host_route.is_used_among(devices):
         return No(
             "copies between its GPUs go through the host, as direct ones are corrupt", direct_copies.CURE.rstrip(".")
@@ -88,7 +90,7 @@ def obstacle(model: "PreTrainedModel") -> No | None:
         return No(f"the host manages its cache of experts, as {no.reason}", no.cure)
     for name, module in _described_modules(model):
         if any(weight is not None and not weight.is_cuda for weight in module._parameters.values()):
-            return No(f"{name} is on the CPU or offloaded", PLAN_IT)
+            return No(f"{name} is on the CPU or offloaded", LOAD_IT_PLANNED)
         if not all(map(_is_harmless, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
             return No(f"a replay would skip the forward hooks of {name}", "Remove them")
     return obstacle_in_architecture(model)
