@@ -1,5 +1,6 @@
 """`expert_cache` as people write it, and where it cannot work."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -90,6 +91,7 @@ def test_the_other_weights_count_against_the_free_memory():
 @counts_traffic
 def test_an_automatic_map_leaves_it_room():
     plain = mixture(num_hidden_layers=6)
+    gc.collect()
     budget, start = 70 * SIZE, torch.cuda.memory_allocated(0)
     model = reloaded(plain, device_map="auto", max_memory={0: budget, "cpu": "1GiB"}, expert_cache=32 * SIZE)
     assert sum(slot_counts(model)) == 32

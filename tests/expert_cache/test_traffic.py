@@ -1,5 +1,6 @@
 """What a cache of experts fetches, held to a replay of the routing in plain Python."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -133,6 +134,7 @@ def test_a_prompt_fetches_the_next_batch_on_another_stream_before_it_computes():
 
 def test_the_gpu_holds_the_size_asked_for_and_two_batches_of_a_prompt():
     plain = wide_mixture()
+    gc.collect()
     size, start = expert_size(plain), torch.cuda.memory_allocated(0)
     model = cached(plain, 4)
     dense = sum(weight.nbytes for weight in plain.parameters()) - LAYERS * EXPERTS * size

@@ -358,7 +358,6 @@ class MemoryTest(unittest.TestCase):
     @needs_simulator
     def test_room_is_left_for_a_step_that_reads_the_whole_cache(self):
         model = by_layers(model_of("llama"), [0, 0, 0, 1], attn_implementation="eager")
-        gc.collect()
         with simulated_gpus.free_memory({0: 200 * MIB, 1: 16 * MIB}):
             processor = warmed_up(model, num_blocks=None, page_size=256).batch_processor
             length = processor.cache.max_single_request_tokens

@@ -173,7 +173,6 @@ def test_it_frees_before_it_fills(other):
 def test_auto_counts_the_models_own_memory_as_free():
     reference = tiny_model("llama", num_hidden_layers=8)
     size = sum(weight.nbytes for weight in reference.parameters())
-    gc.collect()
     with memory.free_memory({0: 2 * size, 1: 0, 2: 0, 3: 0}):
         model = reloaded(reference, device_map=0).set_device_map("auto")
     assert layout(model) == layout(reloaded(reference, device_map=0))
@@ -185,7 +184,6 @@ def test_running_out_of_memory_leaves_it_where_it_was(start):
     reference = tiny_model("llama", tie_word_embeddings=True)
     model = loaded(reference, start)
     before = layout(model)
-    gc.collect()
     with memory.free_memory({3: sum(weight.nbytes for weight in reference.parameters()) * 2 // 3}):
         with pytest.raises(torch.OutOfMemoryError, match=r"cuda:3 ran out .* `model\..*where it was: .* MiB on c"):
             model.set_device_map(3) if start != "offloaded" else model.to(3)

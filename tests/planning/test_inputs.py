@@ -1,6 +1,5 @@
 """The planner takes what people have: loaded models, any head, and quantized checkpoints."""
 
-import gc
 from unittest import mock
 
 import peft
@@ -74,7 +73,6 @@ def test_a_small_budget_that_holds_is_taken():
     folder, memory = saved(reference), {0: 3 * 10**6, 1: 10 * 10**6, 2: 8 * 10**6}
     plan = plan_placement(folder, None, memory, batch_size=4, max_length=256)
     inputs = {"input_ids": tiny_inputs(reference, 4, 254)["input_ids"] + 1}
-    gc.collect()
     with simulated_gpus.free_memory(memory):
         model = type(reference).from_pretrained(folder, device_map=plan)
         output = generate(model, on(model.device, inputs), max_length=256)

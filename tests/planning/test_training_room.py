@@ -1,6 +1,5 @@
 """A plan for training against the peaks of real steps on simulated GPUs."""
 
-import gc
 from itertools import product
 
 import peft
@@ -63,7 +62,6 @@ def plan_for(folder, training, checkpointing, max_memory=None, length=LENGTH, **
 def peaks_under(plan, folder, quantization_config=None):
     """Trains as the plan says, and as a user would. Simulated GPUs run out of memory beyond the plan's bytes."""
     figures = plan.to_dict()
-    gc.collect()
     with simulated_gpus.free_memory({gpu: size for gpu, size in planned(plan).items() if isinstance(gpu, int)}):
         model = AutoModelForCausalLM.from_pretrained(
             folder,

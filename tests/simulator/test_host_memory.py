@@ -16,6 +16,7 @@ GPU = torch.device("cuda", 0)
 
 
 def test_it_is_on_the_gpu_and_takes_none_of_its_memory():
+    gc.collect()
     values, before = torch.arange(4096.0).view(64, 64), torch.cuda.memory_allocated(0)
     weight = pages.mapped_copy(values, GPU)
     assert (weight.device, torch.cuda.memory_allocated(0) <= before) == (GPU, True)

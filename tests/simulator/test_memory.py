@@ -22,7 +22,6 @@ pytestmark = pytest.mark.skipif(not simulated_gpus.is_installed(), reason="needs
 
 
 def test_memory_is_taken_and_given_back():
-    gc.collect()
     with simulated_gpus.free_memory({1: 1000}):
         held = torch.ones(200, device="cuda:1")[:1]
         assert torch.cuda.mem_get_info(1)[0] == 200
@@ -32,8 +31,16 @@ def test_memory_is_taken_and_given_back():
         assert torch.cuda.mem_get_info(1)[0] == 1000
 
 
+def test_garbage_of_earlier_work_makes_no_room():
+    cycle = [torch.ones(1000, device="cuda:1")]
+    cycle.append(cycle)
+    del cycle
+    with simulated_gpus.free_memory({1: 0}):
+        gc.collect()
+        assert torch.cuda.mem_get_info(1)[0] == 0
+
+
 def run_within(memory, model, folder, device_map, inputs, **options):
-    gc.collect()
     with simulated_gpus.free_memory({gpu: size for gpu, size in memory.items() if gpu != "cpu"}):
         loaded = type(model).from_pretrained(folder, device_map=device_map, max_memory=memory)
         return generate(loaded, on(loaded.device, inputs), eos_token_id=None, **options).cpu()

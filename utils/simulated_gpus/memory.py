@@ -1,5 +1,6 @@
 """How much of each GPU is in use. Outside `caching_allocator()`, freed memory goes straight to the driver."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,6 +78,7 @@ def resize(storage: Any, size: int) -> Any:
 @contextmanager
 def free_memory(sizes: dict[int, int]) -> Iterator[None]:
     """Leaves just `sizes` bytes free on these GPUs."""
+    gc.collect()  # or a collection inside the block would add the memory of earlier work
     before = dict(capacity)
     capacity.update({gpu: used[gpu] + size for gpu, size in sizes.items()})
     try:
