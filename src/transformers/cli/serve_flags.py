@@ -1,6 +1,6 @@
 """The flags that this fork adds to `transformers serve`, checked as far as that needs no model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -51,6 +51,11 @@ class Flags:
     expert_cache: str | None = None
     prompt_lookup: bool = False
     prefix_cache: str | None = None
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Flags":
+        """Takes its fields from all the arguments of `transformers serve`."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def placement(
         self, loader: "ModelLoader", generation_state: "GenerationState", force_model: str | None

@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from ..placement.call_record import current_record
 from ..placement.choices import REPLAY, choices_of
 from ..placement.refusals import No
 from .configuration_utils import GenerationConfig, GenerationMode
 from .decoding.capabilities.chunks import planned_chunk
 from .decoding.entry import check_replay
+from .unsound_settings import drop_unsound_settings
 
 
 if TYPE_CHECKING:
@@ -15,14 +18,23 @@ if TYPE_CHECKING:
 
 
 def settle_fast_paths(
-    model: "PreTrainedModel", config: GenerationConfig, mode: GenerationMode, custom_generate: Any, kwargs: dict
+    model: "PreTrainedModel",
+    config: GenerationConfig,
+    mode: GenerationMode,
+    custom_generate: Any,
+    main_input: Tensor | None,
+    kwargs: dict,
 ) -> None:
     """Fills in `config` what the caller and the model's own config have left open. `kwargs` are the caller's."""
+    inputs = {name: value for name, value in kwargs.items() if not hasattr(config, name)}
+    if main_input is not None:
+        inputs[model.main_input_name] = main_input
+    drop_unsound_settings(model, config, inputs)
+
     record = current_record()
     choices = choices_of(model)
     if choices is not None and custom_generate is None:
         if _is_open("prefill_chunk_size", config, kwargs) and _may_chunk(config):
-            inputs = {name: value for name, value in kwargs.items() if not hasattr(config, name)}
             config.prefill_chunk_size = planned_chunk(model, inputs)
         if choices.use_cuda_graph and _is_open("use_cuda_graph", config, kwargs):
             if config.cache_implementation is None and config.compile_config is None:

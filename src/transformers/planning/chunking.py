@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..generation.decoding.capabilities.chunks import model_takes_chunks
+from ..generation.decoding.capabilities.chunks import obstacle_in_model
 from ..generation.utils import GenerationMixin
 from .footprint import Footprint
 from .workload import Workload
@@ -27,7 +27,7 @@ def may_chunk_unasked(target: Footprint) -> bool:
     """Whether `generate()` takes the model's prompts in chunks, and with the same result."""
     model = target.model
     config = target.config
-    if not isinstance(model, GenerationMixin) or not model_takes_chunks(model):
+    if not isinstance(model, GenerationMixin) or obstacle_in_model(model):
         return False
     quantization = target.empty.quantization.settings
     if quantization.get("load_in_8bit") and quantization.get("llm_int8_threshold") != 0:

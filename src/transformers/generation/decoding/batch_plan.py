@@ -10,9 +10,9 @@ from ...placement.refusals import No
 from ...utils import logging
 from ..configuration_utils import ContinuousBatchingConfig, GenerationConfig
 from .capabilities.blocks import obstacle_to_blocks
+from .capabilities.positions import first_rescaling
 from .capabilities.vocabulary import shares_vocabulary
 from .proposers.paged_runner import obstacle_to_paging
-from .runners.limits import first_rescaling
 from .settings import LENGTH, SCHEDULE, THRESHOLD, DraftSettings, draft_settings, note_call_settings
 
 

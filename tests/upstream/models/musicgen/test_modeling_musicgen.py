@@ -30,3 +30,18 @@ class MusicgenAssistantModelTest(unittest.TestCase):
 
         with self.assertRaisesRegex(ValueError, "does not support assisted decoding"):
             model.generate(torch.tensor([[5]]), max_new_tokens=3, decoder_start_token_id=2048, assistant_model=model)
+
+
+@require_torch
+class MusicgenDecoderPromptTest(unittest.TestCase):
+    def test_a_prompt_gives_the_logits_that_it_gives_without_a_cache(self):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "ffn_dim": 16}
+        config = MusicgenDecoderConfig(**sizes, num_codebooks=2, pad_token_id=64, bos_token_id=64)
+        model = MusicgenForCausalLM(config).eval()
+        model.generation_config.update(pad_token_id=64, decoder_start_token_id=64, num_return_sequences=1)
+        prompt = torch.arange(5, 17).view(2, 6)
+        options = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+
+        logits = model.generate(prompt, **options).logits
+        torch.testing.assert_close(logits, model.generate(prompt, use_cache=False, **options).logits)

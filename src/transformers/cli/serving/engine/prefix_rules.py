@@ -11,7 +11,7 @@ from ....cache_utils import Cache, DynamicCache
 from ....generation.configuration_utils import GenerationConfig, GenerationMode
 from ....generation.decoding.capabilities.blocks import longest_block, obstacle_to_blocks
 from ....generation.decoding.capabilities.model_names import Quirk, has_quirk
-from ....generation.decoding.runners.limits import first_rescaling
+from ....generation.decoding.capabilities.positions import first_rescaling
 from ....generation.originals import is_from_library, is_original
 
 

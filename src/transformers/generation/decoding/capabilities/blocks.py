@@ -40,7 +40,7 @@ def obstacle_to_blocks(model: "PreTrainedModel") -> No | None:
         name = getattr(method, "value", method)
         if name not in TOKEN_WISE_METHODS | MIXED_METHODS:
             return No(f"{name} quantization is not known to treat each token of a pass alone", "Use another format")
-    if _has_activated_lora(model):
+    if has_activated_lora(model):
         return No("activated LoRA adapts only the last tokens of each pass", "Delete that adapter")
     if has_quirk(model, Quirk.ROUTES_ACROSS_TOKENS) and model.config.is_moe:
         return No("its router mixes the scores of all tokens of a pass", "Leave the draft out")
@@ -57,7 +57,7 @@ def longest_block(model: "PreTrainedModel") -> int:
     return min(getattr(module, "expert_capacity", sys.maxsize) for module in _decoding_modules(model))
 
 
-def _has_activated_lora(model: "PreTrainedModel") -> bool:
+def has_activated_lora(model: "PreTrainedModel") -> bool:
     """Any loaded adapter counts, since a call can choose one for each row."""
     adapters = getattr(model, "peft_config", {})
     return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters.values())

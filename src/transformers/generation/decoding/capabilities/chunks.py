@@ -1,4 +1,4 @@
-"""Whether a prompt that is read in chunks gives what it would give whole. A plan chunks no other prompt unasked."""
+"""Whether a prompt that is read in chunks gives what it would give whole."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from torch import Tensor
 from ....cache_utils import QuantizedCache
 from ....placement.choices import Choices, choices_of
 from ...originals import is_from_library
-from .blocks import has_learned_prompt, obstacle_to_blocks
+from .blocks import has_activated_lora, has_learned_prompt, obstacle_to_blocks
 from .model_names import Quirk, has_quirk
+from .positions import first_rescaling
 
 
 if TYPE_CHECKING:
@@ -24,36 +25,61 @@ CUT_INPUTS = frozenset(["input_ids", "attention_mask", "position_ids", *TOKEN_TY
 def planned_chunk(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> int | None:
     """That of the model's plan, or None to read the prompt whole. The images in `inputs` are not yet encoded."""
     chunk = (choices_of(model) or Choices()).prefill_chunk_size
-    return chunk if chunk and _call_takes_chunks(model, inputs, chunk) else None
+    if not chunk or obstacle_to_chunks(model, inputs, chunk):
+        return None
+    # Quantized layers may look at all tokens of a pass, and later chunks would read rounded keys.
+    rounds_otherwise = obstacle_to_blocks(model) or isinstance(inputs.get("cache"), QuantizedCache)
+    return None if rounds_otherwise else chunk
 
 
-def model_takes_chunks(model: "PreTrainedModel") -> bool:
-    """It needs no weights."""
+def obstacle_to_chunks(model: "PreTrainedModel", inputs: Mapping[str, Any], chunk: int) -> str | None:
+    """Why chunks would fail, or change more than the rounding. None if they would not."""
+    if reason := obstacle_in_model(model):
+        return reason
+    if has_learned_prompt(model):
+        return "PEFT would put its learned prompt before each chunk"
+    if has_activated_lora(model):
+        return "activated LoRA adapts only the last tokens of each pass"
+    if inputs.get("is_causal") is False:
+        return "the call has `is_causal=False`"
+    given = {name for name, value in inputs.items() if isinstance(value, (Tensor, list, tuple))}
+    if uncut := given - CUT_INPUTS - _encoded_beforehand(model):
+        return f"`{min(uncut)}` cannot be cut into chunks"
+    if _cuts_a_block(model, inputs, chunk):
+        return "a chunk would begin among tokens that attend to each other, such as an image's"
+    if _rescales_positions(model, inputs):
+        return "its RoPE scales all positions by the length of the whole prompt"
+    return None
+
+
+def obstacle_in_model(model: "PreTrainedModel") -> str | None:
+    """The same, for any call. It needs no weights."""
+    if model.config.is_encoder_decoder:
+        return "its encoder reads the prompt"
     if has_quirk(model, Quirk.NO_BLOCK_STEPS) or not model._supports_default_dynamic_cache():
-        return False
+        return "it cannot continue a cache by several tokens"
+    if has_quirk(model, Quirk.CODEBOOKS):
+        return "it delays its codebooks over the whole prompt"
     if has_quirk(model, Quirk.ROUTES_ACROSS_TOKENS) and model.config.is_moe:
-        return False
-    # Remote code often keeps only the last token once its cache holds any.
+        return "its router mixes the scores of all tokens of a pass"
     if not is_from_library(model.prepare_inputs_for_generation):
-        return False
+        return "its own `prepare_inputs_for_generation` may keep only the last token of a chunk"
     config = model.config.get_text_config(decoder=True)
     attends_both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    return getattr(config, "is_causal", None) is not False and not attends_both_ways
+    if attends_both_ways or getattr(config, "is_causal", None) is False:
+        return "its tokens attend to later ones too"
+    return None
 
 
-def _call_takes_chunks(model: "PreTrainedModel", inputs: Mapping[str, Any], chunk: int) -> bool:
-    if not model_takes_chunks(model) or has_learned_prompt(model):
+def _rescales_positions(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> bool:
+    """If the length of the prompt is not known, it may."""
+    limit = first_rescaling(model.config)
+    if limit is None:
         return False
-    if obstacle_to_blocks(model):  # its layers look at all tokens of a pass
-        return False
-    if isinstance(inputs.get("cache"), QuantizedCache):  # later chunks would read rounded keys
-        return False
-    if inputs.get("is_causal") is False:
-        return False
-    given = {name for name, value in inputs.items() if isinstance(value, (Tensor, list, tuple))}
-    if given - CUT_INPUTS - _encoded_beforehand(model):
-        return False
-    return not _cuts_a_block(model, inputs, chunk)
+    ids = inputs.get("input_ids")
+    cache = inputs.get("cache")
+    cached = 0 if cache is None else cache.get_seq_length()
+    return ids is None or cached + ids.shape[-1] > limit
 
 
 def _encoded_beforehand(model: "PreTrainedModel") -> set[str]:

@@ -1,6 +1,6 @@
 """The exceptions that decoding makes for single models. No other module of this package names a model."""
 
-from enum import Enum, auto
+from enum import Flag, auto
 from typing import TYPE_CHECKING
 
 
@@ -8,7 +8,11 @@ if TYPE_CHECKING:
     from ....modeling_utils import PreTrainedModel
 
 
-class Quirk(Enum):
+class Quirk(Flag):
+    # A step with a cache lacks some of the earlier tokens' context.
+    NO_CACHE = auto()
+    # It attends to the unused places of a static cache, or takes them for tokens.
+    NO_STATIC_CACHE = auto()
     # It returns no cache, or cannot continue its own by several tokens at once.
     NO_BLOCK_STEPS = auto()
     # It can take back only its latest pass, which is enough for a draft and not for a target.
@@ -32,15 +36,19 @@ class Quirk(Enum):
 # By `config.model_type`
 QUIRKS = {
     "bloom": Quirk.ALIBI,
-    "blt": Quirk.NO_BLOCK_STEPS,
+    "blt": Quirk.NO_BLOCK_STEPS | Quirk.NO_CACHE,
     "cpmant": Quirk.NO_BLOCK_STEPS,
     "doge": Quirk.ROUTES_ACROSS_TOKENS,
+    "fsmt": Quirk.NO_STATIC_CACHE,
     "fuyu": Quirk.READS_IMAGES_WHOLE,
     "gemma4_assistant": Quirk.READS_THE_TARGETS_STATES,
     "gemma4_unified_assistant": Quirk.READS_THE_TARGETS_STATES,
+    "git": Quirk.NO_STATIC_CACHE,
     "granite4_vision": Quirk.READS_IMAGES_WHOLE,
+    "inkling_text": Quirk.NO_STATIC_CACHE,
     "kosmos-2": Quirk.NEEDS_AN_IMAGE,
     "kyutai_speech_to_text": Quirk.NO_BLOCK_STEPS,
+    "led": Quirk.NO_STATIC_CACHE,
     "molmo3": Quirk.READS_IMAGES_WHOLE,
     "mpt": Quirk.ALIBI,
     "musicgen": Quirk.CODEBOOKS,
@@ -49,6 +57,7 @@ QUIRKS = {
     "musicgen_melody_decoder": Quirk.CODEBOOKS,
     "openai-gpt": Quirk.NO_BLOCK_STEPS,
     "ovis2_5": Quirk.READS_IMAGES_WHOLE,
+    "pp_formulanet": Quirk.NO_STATIC_CACHE,
     "prophetnet": Quirk.NO_BLOCK_STEPS,
     "recurrent_gemma": Quirk.NO_BLOCK_STEPS,
     "switch_transformers": Quirk.EXPERT_CAPACITY,
@@ -61,4 +70,4 @@ QUIRKS = {
 def has_quirk(model: "PreTrainedModel", quirk: Quirk) -> bool:
     """The model, or the language model inside it."""
     configs = (model.config, model.config.get_text_config(decoder=True))
-    return any(QUIRKS.get(config.model_type) is quirk for config in configs)
+    return any(quirk in QUIRKS.get(config.model_type, Quirk(0)) for config in configs)

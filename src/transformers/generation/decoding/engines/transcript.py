@@ -159,7 +159,8 @@ def _requests_of(call: Call) -> list[Request]:
     mask = call.model_kwargs.get(
         "decoder_attention_mask" if call.model.config.is_encoder_decoder else "attention_mask"
     )
-    if mask is None or mask.ndim != 2 or mask.shape[1] < ids.shape[1]:
+    # A model with codebooks has several rows of ids for each row of its mask.
+    if mask is None or mask.ndim != 2 or len(mask) != len(ids) or mask.shape[1] < ids.shape[1]:
         return [Request(prompt, None) for prompt in ids]
     return [Request(prompt, own) for prompt, own in zip(ids, mask[:, mask.shape[1] - ids.shape[1] :])]
 

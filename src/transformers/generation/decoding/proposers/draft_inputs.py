@@ -31,7 +31,7 @@ def prompt_inputs(
         offered = offered if draft.config.is_encoder_decoder else {}
         offered = {name: value for name, value in offered.items() if not name.startswith("decoder_")}
 
-    config = GenerationConfig(prefill_chunk_size=planned_chunk(draft, offered))
+    config = GenerationConfig(prefill_chunk_size=planned_chunk(draft, offered | {"input_ids": prompt}))
     kwargs = _for_one_copy(draft, prompt[::copies], call.inputs_tensor, offered, config)
     has_encoder = kwargs.get("encoder_outputs") is not None
     _, kwargs = draft._expand_inputs_for_generation(
@@ -126,7 +126,8 @@ def _encoded_by_the_draft(
     has_foreign_embeds = embeds is not None and embeds.shape[-1] != _width(draft)
     if encoder_input is None or has_foreign_embeds or _is_made_up(encoder_input):
         return kwargs | {"encoder_outputs": _encoded_by_the_target(draft, offered)}
-    name = draft.get_encoder().main_input_name if embeds is None else "inputs_embeds"
+    main_name = getattr(draft.get_encoder(), "main_input_name", draft.main_input_name)  # FSMT's is a plain module
+    name = main_name if embeds is None else "inputs_embeds"
     if name == "input_ids":
         encoder_input = encoder_input.clamp(max=draft.config.get_text_config().vocab_size - 1)
     return draft._maybe_prepare_encoder_kwargs_for_generation(_for(draft, encoder_input), kwargs, name, config)

@@ -1,9 +1,9 @@
 """The lengths that a block of several tokens must not cross, because plain decoding meets them one token at a time."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..capabilities.positions import position_limits
+from ..capabilities.positions import has_dynamic_rope, position_limits, rope_switches
 from .caches import layers_of
 from .inputs import Inputs
 
@@ -26,12 +26,12 @@ class Limits:
         self._table_ends = set() if getattr(config, "rope_parameters", None) else self._ends
 
         # A model may fill a new cache at the first length past its switch.
-        switches = [length for switch in _rope_switches(config) for length in (switch, switch + 1)]
+        switches = [length for switch in rope_switches(config) for length in (switch, switch + 1)]
         self._switches = {switch - offset for switch in switches for offset in offsets}
 
         # Dynamic RoPE has a scale for each length from here on, and forgets an earlier text's scale only before it.
         self._last_unscaled = sys.maxsize
-        if _has_dynamic_rope(config):
+        if has_dynamic_rope(config):
             self._last_unscaled = config.max_position_embeddings - 1 - max(offsets)
 
     def room(self, length: int) -> int:
@@ -46,19 +46,6 @@ class Limits:
         return self._last_unscaled < end or any(start <= switch < end for switch in self._switches)
 
 
-def first_rescaling(config: "PreTrainedConfig") -> int | None:
-    """The length from which the keys of earlier tokens depend on how long the text is, if there is one."""
-    config = config.get_text_config(decoder=True)
-    lengths = _rope_switches(config)
-    if _has_dynamic_rope(config):
-        lengths.append(config.max_position_embeddings - 1)
-    return min(lengths, default=None)
-
-
-def _has_dynamic_rope(config: "PreTrainedConfig") -> bool:
-    return any("dynamic" in str(rope.get("rope_type")) for rope in _ropes(config))
-
-
 def _offsets(inputs: Inputs) -> set[int]:
     """From a count of ids to one of columns, and to one of positions. These differ after padding, or by choice."""
     offsets = {inputs.offset}
@@ -66,16 +53,3 @@ def _offsets(inputs: Inputs) -> set[int]:
     if positions is not None and positions.numel():
         offsets.add(int(positions[..., -1].max()) + 1 - inputs.settled)
     return offsets
-
-
-def _ropes(config: "PreTrainedConfig") -> list[dict[str, Any]]:
-    """A config has one set of parameters for all layers, or one for each kind."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    return [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
-
-
-def _rope_switches(config: "PreTrainedConfig") -> list[int]:
-    """The lengths at which LongRoPE changes its factors."""
-    switching = [rope for rope in _ropes(config) if rope.get("rope_type") == "longrope" or "long_mscale" in rope]
-    lengths = [each.get("original_max_position_embeddings") for each in (*switching, vars(config))]
-    return [length for length in lengths if length]

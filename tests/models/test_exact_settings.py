@@ -1,0 +1,150 @@
+"""A cache, its kind, chunks, a draft and replay change no logit of a model. Each is held to a call without it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+
+from sweep.entries import entries
+from sweep.inputs import TEXT_IDS, generation_inputs
+from sweep.tiny_configs import tiny_model as tiny_model_of
+from transformers import BitsAndBytesConfig, DynamicCache, StaticCache
+from transformers.generation import unsound_settings
+from transformers.testing_utils import require_torch_gpu
+
+from ..placement_utils import blurred, on, reloaded, tiny_inputs, tiny_model
+from ..planning.test_chunks import passes_of
+from ..planning.test_planned_architectures import KeepsTheLastToken
+
+
+ENTRIES = {entry.name: entry for entry in entries()}
+OPTIONS = {"max_new_tokens": 4, "do_sample": False, "num_beams": 1, "eos_token_id": None}
+OPTIONS |= {"return_dict_in_generate": True, "output_logits": True}
+
+
+@torch.no_grad()
+def sharp_model(name):
+    """With the usual small weights, a wrong position or mask hardly shows in the logits."""
+    model = tiny_model_of(ENTRIES[name])
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.numel() > 1 and 0 < weight.std() < 0.05:
+            weight.mul_(0.17 / weight.std())
+    return model
+
+
+def logits_of(model, inputs, **options):
+    return model.generate(**inputs, **OPTIONS | options).logits
+
+
+def assert_changes_nothing(model, inputs, **options):
+    torch.testing.assert_close(logits_of(model, inputs, **options), logits_of(model, inputs), rtol=1e-3, atol=1e-3)
+
+
+def padded_texts():
+    ids = torch.tensor([[0, 0, *TEXT_IDS[2:]], TEXT_IDS])
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+@pytest.fixture
+def warning():
+    with mock.patch.object(unsound_settings.logger, "warning_once") as warning:
+        yield warning
+
+
+@pytest.mark.cpu_only
+class TestCaches:
+    def test_blt_generates_as_its_forward_reads(self, warning):
+        model = sharp_model("causal/blt")
+        output = model.generate(torch.tensor([TEXT_IDS]), **OPTIONS)
+        whole = model(output.sequences[:, :-1], use_cache=False).logits[:, -1]
+        torch.testing.assert_close(output.logits[-1], whole)
+        assert "use_cache=False" in warning.call_args.args[0]
+        assert model.generation_config.use_cache is not False
+
+    def test_blt_refuses_a_callers_cache(self):
+        with pytest.raises(ValueError, match="wrong logits with a cache"):
+            logits_of(sharp_model("causal/blt"), padded_texts(), cache=DynamicCache())
+
+    @pytest.mark.parametrize(
+        "name", ["causal/git", "causal/inkling_text", "seq2seq/fsmt", "seq2seq/led", "image-text/pp_formulanet"]
+    )
+    def test_a_model_that_misreads_a_static_one(self, name, warning):
+        model = sharp_model(name)
+        assert_changes_nothing(model, generation_inputs(model), cache_implementation="static")
+        assert "`cache_implementation` is ignored" in warning.call_args.args[0]
+
+    def test_it_refuses_a_callers_static_one(self):
+        model = sharp_model("causal/git")
+        with pytest.raises(ValueError, match="wrong logits with a static cache"):
+            logits_of(model, padded_texts(), cache=StaticCache(model.config, 16))
+
+    def test_another_model_keeps_its_static_one(self):
+        output = tiny_model("llama").generate(**padded_texts(), **OPTIONS, cache_implementation="static")
+        assert isinstance(output.cache, StaticCache)
+
+
+@pytest.mark.cpu_only
+class TestChunksThatWereAskedFor:
+    @pytest.mark.parametrize(
+        ("name", "reason"),
+        [
+            ("image-text/paligemma", "attend to later ones"),
+            ("image-text/gemma3", "attend to each other"),
+            ("image-text/molmo2", "attend to each other"),
+            ("causal/fuyu", "cannot be cut"),
+            ("causal/recurrent_gemma", "several tokens"),
+            ("speech/voxtral_realtime", "cannot be cut"),
+        ],
+    )
+    def test_a_model_reads_the_prompt_whole(self, name, reason, warning):
+        model = sharp_model(name)
+        assert_changes_nothing(model, generation_inputs(model), prefill_chunk_size=3)
+        assert reason in warning.call_args.args[0]
+
+    def test_an_encoder_keeps_its_mask(self):
+        assert_changes_nothing(sharp_model("seq2seq/t5"), padded_texts(), prefill_chunk_size=3)
+
+    def test_a_learned_prompt(self):
+        config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        assert_changes_nothing(
+            get_peft_model(tiny_model("llama"), config).eval(), padded_texts(), prefill_chunk_size=3
+        )
+
+    def test_a_call_that_attends_both_ways(self):
+        assert_changes_nothing(tiny_model("llama"), padded_texts() | {"is_causal": False}, prefill_chunk_size=3)
+
+    def test_code_that_keeps_the_last_token(self):
+        model = KeepsTheLastToken(tiny_model("llama").config).eval()
+        assert_changes_nothing(model, padded_texts(), prefill_chunk_size=3)
+
+    @pytest.mark.parametrize(("length", "expected_passes"), [(6, [3, 3]), (12, [12])])
+    def test_rope_that_rescales(self, length, expected_passes):
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        model = tiny_model("llama", max_position_embeddings=8, rope_parameters=rope)
+        passes = passes_of(model)
+        model.generate(tiny_inputs(model, length=length)["input_ids"], max_new_tokens=1, prefill_chunk_size=3)
+        assert passes == expected_passes
+
+    def test_they_stay_where_only_the_rounding_differs(self, warning):
+        config = BitsAndBytesConfig(load_in_8bit=True)
+        model = reloaded(tiny_model("llama"), quantization_config=config, device_map="cpu")
+        passes = passes_of(model)
+        logits_of(model, padded_texts(), prefill_chunk_size=4, max_new_tokens=1)
+        assert passes == [4, 2]
+        warning.assert_not_called()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["seq2seq/fsmt", "image-text/kosmos-2.5", "causal/git", "causal/roberta"])
+def test_a_draft(name):
+    model = sharp_model(name)
+    assert_changes_nothing(model, padded_texts(), assistant_model=blurred(model, 0.01), num_assistant_tokens=3)
+
+
+@require_torch_gpu
+@pytest.mark.parametrize("name", ["causal/musicgen", "speech/dia"])
+def test_replay_with_codebooks(name):
+    model = sharp_model(name)
+    inputs = on(0, generation_inputs(model))
+    assert_changes_nothing(model.to(0), inputs, use_cuda_graph=True)

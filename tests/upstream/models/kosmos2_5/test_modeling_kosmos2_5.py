@@ -1,0 +1,24 @@
+import unittest
+
+import torch
+
+from transformers import set_seed
+from transformers.models.kosmos2_5.configuration_kosmos2_5 import Kosmos2_5TextConfig
+from transformers.models.kosmos2_5.modeling_kosmos2_5 import Kosmos2_5TextForCausalLM
+from transformers.testing_utils import require_torch
+
+
+@require_torch
+class Kosmos2_5LeftPaddingTest(unittest.TestCase):
+    def test_padding_takes_no_positions(self):
+        set_seed(0)
+        config = Kosmos2_5TextConfig(
+            vocab_size=64, embed_dim=16, ffn_dim=16, layers=2, attention_heads=2, init_std=0.5
+        )
+        model = Kosmos2_5TextForCausalLM(config).eval()
+        options = {"max_new_tokens": 3, "suppress_tokens": [1, 2], "return_dict_in_generate": True}
+
+        padded = torch.tensor([[1, 1, 5, 6, 7]])
+        output = model.generate(padded, attention_mask=(padded != 1).long(), output_logits=True, **options)
+        expected = model(output.sequences[:, 2:-1]).logits[:, -3:]
+        torch.testing.assert_close(torch.stack(output.logits, dim=1), expected, rtol=1e-4, atol=1e-4)
