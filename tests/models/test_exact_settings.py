@@ -142,6 +142,17 @@ def test_a_draft(name):
     assert_changes_nothing(model, padded_texts(), assistant_model=blurred(model, 0.01), num_assistant_tokens=3)
 
 
+@pytest.mark.cpu_only
+def test_lookup_proposes_no_placeholder_of_an_image():
+    model = sharp_model("causal/phi4_multimodal")
+    inputs = generation_inputs(model)
+    first_id = inputs["input_ids"][0, 0].item()  # the image follows it
+    options = OPTIONS | {"sequence_bias": [[[first_id], 100.0]]}
+    output = model.generate(**inputs, **options, prompt_lookup_num_tokens=3)
+    torch.testing.assert_close(output.logits, model.generate(**inputs, **options).logits, rtol=1e-3, atol=1e-3)
+    assert output.draft_stats.drafted
+
+
 @require_torch_gpu
 @pytest.mark.parametrize("name", ["causal/musicgen", "speech/dia"])
 def test_replay_with_codebooks(name):

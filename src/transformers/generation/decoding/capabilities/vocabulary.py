@@ -1,4 +1,4 @@
-"""Whether a draft can do without a tokenizer of its own."""
+"""What a config tells of a vocabulary: whether a draft shares it, and which of its ids are no text."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 # Embeddings are padded for speed, by a few rows.
 MAX_PADDING_ROWS = 1024
 MAX_PADDING_SHARE = 0.25
+PLACEHOLDER_NAMES = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def shares_vocabulary(config: "PreTrainedConfig", assistant_config: "PreTrainedConfig") -> bool:
@@ -21,3 +22,10 @@ def shares_vocabulary(config: "PreTrainedConfig", assistant_config: "PreTrainedC
     is_padding = larger - smaller <= min(MAX_PADDING_ROWS, MAX_PADDING_SHARE * larger)
     names = ("bos_token_id", "eos_token_id")
     return is_padding and any(getattr(first, name, None) == getattr(second, name, None) for name in names)
+
+
+def placeholder_ids(config: "PreTrainedConfig") -> set[int]:
+    """The ids that stand for an image, a video or a sound in a prompt."""
+    configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    ids = [getattr(each, name, None) for each in configs for name in PLACEHOLDER_NAMES]
+    return {token for token in ids if isinstance(token, int)}

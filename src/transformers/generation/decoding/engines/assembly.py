@@ -14,6 +14,7 @@ from ....utils import is_sklearn_available
 from ...logits_process import LogitsProcessorList
 from ..capabilities.positions import position_limits, replayable_positions
 from ..capabilities.speed import speed_of
+from ..capabilities.vocabulary import placeholder_ids
 from ..graphs.graph_cache import graph_cache_of
 from ..graphs.session import Replay
 from ..plan import KINDS_WITH_A_MODEL, DecodePlan, Feature
@@ -63,7 +64,8 @@ def build_proposer(call: Call, plan: DecodePlan, target: Target, text: Callable[
     if model is not None and not plan.uses(Feature.LOOKUP):
         return model
     lengths = _lengths_up_to(plan.settings.lookup_tokens, plan)
-    return Lookup(lengths, call.vocab_size, plan.max_lead > 0 or len(call.input_ids) == 1, model)
+    rows_advance_alone = plan.max_lead > 0 or len(call.input_ids) == 1
+    return Lookup(lengths, call.vocab_size, rows_advance_alone, model, placeholder_ids(call.model.config))
 
 
 def build_schedule(call: Call, plan: DecodePlan, proposer: Proposer) -> Schedule:

@@ -1,6 +1,7 @@
 """Prompt lookup: where the end of a text has occurred before, it proposes what followed. A model may do the rest."""
 
 import math
+from collections.abc import Collection
 from itertools import takewhile, zip_longest
 from statistics import fmean
 from time import perf_counter
@@ -25,16 +26,19 @@ class Lookup(Proposer):
         vocab_size: int,
         rows_advance_alone: bool,
         model: DraftModelProposer | None = None,
+        placeholders: Collection[int] = (),
     ) -> None:
         """
         Args:
             lengths: Those that a proposal may have, in order.
             rows_advance_alone: If not, a round gains only what all of its rows accept.
             model: It drafts when the schedule prefers that.
+            placeholders: Ids that are never proposed, since the target would look for their image or sound.
         """
         super().__init__(torch.device("cpu") if model is None else model.device, model.clock if model else Clock())
         self._lengths = lengths
         self._vocab_size = vocab_size
+        self._placeholders = placeholders
         self._rows_advance_alone = rows_advance_alone
         self._model = model
         self._shortest_match = 1 if model is None else SHORTEST_MATCH_BESIDE_A_MODEL
@@ -107,8 +111,11 @@ class Lookup(Proposer):
         index = self._indexes[request]
         is_match = request.is_live and index.match_length >= self._shortest_match
         tokens = index.continuation(self._lengths[-1]) if is_match else []
-        # A prompt may have ids that no model writes, such as an image's placeholder.
-        self._found[request] = list(takewhile(lambda token: 0 <= token < self._vocab_size, tokens))
+        self._found[request] = list(takewhile(self._is_text, tokens))
+
+    def _is_text(self, token: int) -> bool:
+        """A prompt may have ids that no model writes."""
+        return 0 <= token < self._vocab_size and token not in self._placeholders
 
 
 def _without_padding(request: Request) -> list[int]:
