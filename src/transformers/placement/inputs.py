@@ -12,6 +12,7 @@ from .hooks import models_in
 from .method_wrappers import Handler, Method, wrap_computing_methods
 from .nested_tensors import devices_in, moved
 from .operands import AlignOperands
+from .peft_guard import guard_peft_if_imported
 
 
 # An attribute of a model that a map put on one device. It has no hook.
@@ -37,11 +38,14 @@ def take_inputs_from_any_device(model: nn.Module, enabled: bool = True) -> None:
 
 def wrap_methods_if_placed(model: nn.Module) -> None:
     """Call it when `model` has been placed, or unpickled: its class may be new to this process."""
-    if _has_a_map(model):
+    if has_a_map(model):
         wrap_computing_methods(type(model), _handler_for)
+        # PEFT's wrapper may be around it already, or come later.
+        guard_peft_if_imported()
+        safety_net.watch_new_parts()
 
 
-def _has_a_map(model: object) -> bool:
+def has_a_map(model: object) -> bool:
     return isinstance(model, nn.Module) and (MARK in model.__dict__ or safety_net.SPREAD in model.__dict__)
 
 
@@ -53,7 +57,7 @@ def _handler_for(owner: type, name: str) -> Handler | None:
 
 
 def _call_method(method: Method, /, *args: Any, **kwargs: Any) -> Any:
-    if not args or not _has_a_map(args[0]):
+    if not args or not has_a_map(args[0]):
         return method(*args, **kwargs)
     return methods.call_from_any_device(method, args[0], args[1:], kwargs)
 

@@ -61,7 +61,7 @@ def call_from_any_device(method: Callable[..., Any], model: nn.Module, args: tup
             stays = not (net.was_needed or net.has_used_the_map)
         if stays or not sources or method.__name__ in LOOP_STEPS:
             return result
-        return _returned(result, sources[0], computes_on_cpu=execution_device(model).type == "cpu")
+        return returned_to(result, sources[0], computes_on_cpu=execution_device(model).type == "cpu")
 
     with net:
         result = method(model, *args, **kwargs)
@@ -81,13 +81,13 @@ def with_loop_results_on(device: torch.device, output: Any) -> Any:
     return output
 
 
-def _returned(result: Any, device: torch.device, computes_on_cpu: bool) -> Any:
+def returned_to(result: Any, device: torch.device, computes_on_cpu: bool) -> Any:
     """A weight stays where it is, and so does a tensor that the method has brought from a GPU to the CPU."""
     if isinstance(result, Mapping) and "sequences" in result:
         is_there = all(source == device for source in devices_in([result]))
         return result if is_there else with_loop_results_on(device, result)
 
-    send = partial(_returned, device=device, computes_on_cpu=computes_on_cpu)
+    send = partial(returned_to, device=device, computes_on_cpu=computes_on_cpu)
     if isinstance(result, Tensor):
         stays = isinstance(result, nn.Parameter) or result.is_meta
         stays |= result.is_cpu and (result.ndim == 0 or not computes_on_cpu)

@@ -38,6 +38,9 @@ def guard_peft_for_hqq() -> None:
 
 @functools.cache
 def _guard() -> None:
+    from . import learned_prompts
+
+    learned_prompts.cover(sys.modules["peft.peft_model"])
     for module_name, names in REDISPATCHING_FUNCTIONS.items():
         module = sys.modules[module_name]
         for name in names:

@@ -100,7 +100,7 @@ def install(model: nn.Module, cut_blocks: Collection[nn.Module] = ()) -> None:
     uninstall(model)
     is_switched_off = os.environ.get(OFF_SWITCH, "1").strip().lower() in ("0", "false", "no", "off")
     if has_offloaded_weights(model):
-        _watch_new_parts()
+        watch_new_parts()
     elif is_switched_off:
         return
     _wrap(model, cut_blocks, seen=set())
@@ -154,7 +154,7 @@ def _wrap(module: nn.Module, cut_blocks: Collection[nn.Module], seen: set[nn.Mod
 
 
 @functools.cache
-def _watch_new_parts() -> None:
+def watch_new_parts() -> None:
     nn.modules.module.register_module_module_registration_hook(_cover_new_part)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ....cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
-from ....generation.cache_placement import move_layer
+from ....placement.cache_placement import move_layer
 
 
 def copied(cache: Cache) -> Cache:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ....cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from ....placement.cache_placement import move_cache_to_layers
 from ....utils import logging
-from ...cache_placement import move_cache_to_layers
 from ...configuration_utils import CompileConfig, GenerationConfig
 from ..graphs.session import Replay
 from ..runners.caches import clear, layers_of

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from ..cache_utils import Cache, EncoderDecoderCache
-from ..placement.captures import synchronize
-from ..placement.hooks import execution_device
 from ..pytorch_utils import move_to_device
+from .captures import synchronize
+from .hooks import execution_device
 
 
 if TYPE_CHECKING:
