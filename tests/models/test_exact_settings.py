@@ -41,9 +41,9 @@ def assert_changes_nothing(model, inputs, **options):
     torch.testing.assert_close(logits_of(model, inputs, **options), logits_of(model, inputs), rtol=1e-3, atol=1e-3)
 
 
-def padded_texts():
-    ids = torch.tensor([[0, 0, *TEXT_IDS[2:]], TEXT_IDS])
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+def padded_texts(pad=0):
+    ids = torch.tensor([[pad, pad, *TEXT_IDS[2:]], TEXT_IDS])
+    return {"input_ids": ids, "attention_mask": (ids != pad).long()}
 
 
 @pytest.fixture
@@ -126,6 +126,22 @@ class TestChunksThatWereAskedFor:
         model.generate(tiny_inputs(model, length=length)["input_ids"], max_new_tokens=1, prefill_chunk_size=3)
         assert passes == expected_passes
 
+    def test_they_stay_for_a_continued_cache_below_that_length(self):
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        model = tiny_model("llama", max_position_embeddings=16, rope_parameters=rope)
+        inputs = tiny_inputs(model, length=12)
+        cache = model(inputs["input_ids"][:, :6]).cache
+        passes = passes_of(model)
+        model.generate(**inputs, cache=cache, max_new_tokens=1, prefill_chunk_size=3)
+        assert passes == [3, 3]
+
+    def test_they_stay_beside_the_frame_rate_of_a_video(self):
+        model = sharp_model("image-text/qwen2_5_vl")
+        passes = passes_of(model)
+        inputs = padded_texts() | {"second_per_grid_ts": torch.ones(1)}
+        logits_of(model, inputs, prefill_chunk_size=4, max_new_tokens=1)
+        assert passes == [4, 2]
+
     def test_they_stay_where_only_the_rounding_differs(self, warning):
         config = BitsAndBytesConfig(load_in_8bit=True)
         model = reloaded(tiny_model("llama"), quantization_config=config, device_map="cpu")
@@ -137,9 +153,27 @@ class TestChunksThatWereAskedFor:
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["seq2seq/fsmt", "image-text/kosmos-2.5", "causal/git", "causal/roberta"])
-def test_a_draft(name):
+@pytest.mark.parametrize("pad", [0, 1])  # their own is 1, but for GIT
+def test_a_draft(name, pad):
     model = sharp_model(name)
-    assert_changes_nothing(model, padded_texts(), assistant_model=blurred(model, 0.01), num_assistant_tokens=3)
+    assert_changes_nothing(model, padded_texts(pad), assistant_model=blurred(model, 0.01), num_assistant_tokens=3)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["seq2seq/fsmt", "image-text/kosmos-2.5", "causal/git", "causal/roberta"])
+def test_rows_that_accept_different_lengths(name):
+    model = sharp_model(name)
+    ids = torch.randint(20, 60, (3, 7), generator=torch.Generator().manual_seed(2))
+    options = {"input_ids": ids, "max_new_tokens": 9, "num_beams": 1, "suppress_tokens": [0, 1, 2]}
+    draft = {
+        "num_assistant_tokens": 3,
+        "num_assistant_tokens_schedule": "constant",
+        "assistant_confidence_threshold": 0,
+    }
+
+    drafted = model.generate(**options, **draft, assistant_model=blurred(model, 0.05), return_dict_in_generate=True)
+    assert drafted.sequences.tolist() == model.generate(**options).tolist()
+    assert 0 < drafted.draft_stats.accepted < drafted.draft_stats.drafted
 
 
 @pytest.mark.cpu_only

@@ -17,3 +17,9 @@ class RobertaGeneratedPositionsTest(unittest.TestCase):
         output = model.generate(torch.tensor([[5, 6, 7]]), output_logits=True, **options)
         expected = model(output.sequences[:, :-1]).logits[:, -3:]
         torch.testing.assert_close(torch.stack(output.logits, dim=1), expected)
+
+    def test_the_default_length_ends_with_the_positions(self):
+        sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = RobertaForCausalLM(RobertaConfig(**sizes, max_position_embeddings=12, is_decoder=True)).eval()
+
+        self.assertEqual(model.generate(torch.tensor([[5, 6, 7]]), suppress_tokens=[1, 2]).shape, (1, 10))

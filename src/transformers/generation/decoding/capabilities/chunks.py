@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 # Upstream gives each chunk its own part of these.
 CUT_INPUTS = frozenset(["input_ids", "attention_mask", "position_ids", *TOKEN_TYPES])
+# No chunk reads these. The second only sets the positions, which are made beforehand.
+UNREAD_INPUTS = frozenset(["labels", "second_per_grid_ts"])
 
 
 def planned_chunk(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> int | None:
@@ -43,7 +45,7 @@ def obstacle_to_chunks(model: "PreTrainedModel", inputs: Mapping[str, Any], chun
     if inputs.get("is_causal") is False:
         return "the call has `is_causal=False`"
     given = {name for name, value in inputs.items() if isinstance(value, (Tensor, list, tuple))}
-    if uncut := given - CUT_INPUTS - _encoded_beforehand(model):
+    if uncut := given - CUT_INPUTS - UNREAD_INPUTS - _encoded_beforehand(model):
         return f"`{min(uncut)}` cannot be cut into chunks"
     if _cuts_a_block(model, inputs, chunk):
         return "a chunk would begin among tokens that attend to each other, such as an image's"
@@ -76,10 +78,15 @@ def _rescales_positions(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> 
     limit = first_rescaling(model.config)
     if limit is None:
         return False
+    if (mask := inputs.get("attention_mask")) is not None:  # it covers the cache too
+        return mask.shape[-1] > limit
     ids = inputs.get("input_ids")
+    return ids is None or _cached_tokens(inputs) + ids.shape[-1] > limit
+
+
+def _cached_tokens(inputs: Mapping[str, Any]) -> int:
     cache = inputs.get("cache")
-    cached = 0 if cache is None else cache.get_seq_length()
-    return ids is None or cached + ids.shape[-1] > limit
+    return 0 if cache is None else int(cache.get_seq_length())
 
 
 def _encoded_beforehand(model: "PreTrainedModel") -> set[str]:
@@ -100,7 +107,7 @@ def _cuts_a_block(model: "PreTrainedModel", inputs: Mapping[str, Any], chunk: in
         if marks is None:
             continue
         # The chunks begin where a cache ends.
-        chunk_starts = marks if inputs.get("cache") is not None else marks[..., chunk::chunk]
+        chunk_starts = marks if _cached_tokens(inputs) else marks[..., chunk::chunk]
         if chunk_starts.any():
             return True
     return False

@@ -13,6 +13,8 @@ class Quirk(Flag):
     NO_CACHE = auto()
     # It attends to the unused places of a static cache, or takes them for tokens.
     NO_STATIC_CACHE = auto()
+    # With a cache, it ignores its `decoder_attention_mask`.
+    NO_DECODER_MASK = auto()
     # It returns no cache, or cannot continue its own by several tokens at once.
     NO_BLOCK_STEPS = auto()
     # It can take back only its latest pass, which is enough for a draft and not for a target.
@@ -39,7 +41,7 @@ QUIRKS = {
     "blt": Quirk.NO_BLOCK_STEPS | Quirk.NO_CACHE,
     "cpmant": Quirk.NO_BLOCK_STEPS,
     "doge": Quirk.ROUTES_ACROSS_TOKENS,
-    "fsmt": Quirk.NO_STATIC_CACHE,
+    "fsmt": Quirk.NO_STATIC_CACHE | Quirk.NO_DECODER_MASK,
     "fuyu": Quirk.READS_IMAGES_WHOLE,
     "gemma4_assistant": Quirk.READS_THE_TARGETS_STATES,
     "gemma4_unified_assistant": Quirk.READS_THE_TARGETS_STATES,

@@ -31,6 +31,8 @@ def obstacle_to_shifting(model: "PreTrainedModel", inputs: Inputs, ids: Tensor, 
     is_known = is_from_library(model.prepare_inputs_for_generation) and not inputs.grow_by_token
     if not is_known or not _takes(model, inputs.mask_name):
         return "prepares its inputs in a way of its own"
+    if has_quirk(model, Quirk.NO_DECODER_MASK):
+        return "cannot mask a cached token"
     if not _can_set_positions(model, inputs, ids, is_replayed):
         return "takes a token's position from its column"
     return None
