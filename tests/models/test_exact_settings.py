@@ -164,7 +164,9 @@ def test_a_draft(name, pad):
 def test_rows_that_accept_different_lengths(name):
     model = sharp_model(name)
     ids = torch.randint(20, 60, (3, 7), generator=torch.Generator().manual_seed(2))
-    options = {"input_ids": ids, "max_new_tokens": 9, "num_beams": 1, "suppress_tokens": [0, 1, 2]}
+    options = {"input_ids": ids, "max_new_tokens": 12, "num_beams": 1}
+    options |= {"suppress_tokens": [0, 1, 2], "forced_eos_token_id": None}
+    options |= {"repetition_penalty": 3.0}  # or a tiny model repeats one token, which any draft guesses
     draft = {
         "num_assistant_tokens": 3,
         "num_assistant_tokens_schedule": "constant",
