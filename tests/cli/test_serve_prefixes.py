@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from transformers import CLIPImageProcessorPil, LlavaProcessor
+from transformers import CLIPImageProcessorPil, GitProcessor, LlavaProcessor
 from transformers.cli.serving.engine import prefix_cache, prefix_rules
 from transformers.testing_utils import require_torch_multi_gpu
 
 from ..generation.test_replay import warnings_of_replay
-from ..placement_utils import LONG_ROPE, tiny_inputs, tiny_model, tiny_tokenizer
+from ..placement_utils import LONG_ROPE, build, tiny_inputs, tiny_model, tiny_tokenizer
 from .checkpoints import draft, json_file, saved, target
 from .serving_utils import InProcess
 from .test_serve_flags import STEADY
@@ -147,3 +147,14 @@ def test_a_model_that_reads_a_text_otherwise_in_two_parts_goes_without():
     model.model.norm.register_forward_hook(lambda _, __, states: states - states.mean(1, keepdim=True))
     with pytest.raises(ValueError, match="two parts"):
         prefix_rules.try_out(model)
+
+
+def test_git_answers_a_text_that_is_longer_than_its_image():
+    """Its `generate()` refuses a cache of that length, which might hold an image."""
+    vision = {"image_size": 16, "patch_size": 4, "hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    sizes = {"vocab_size": 64, "hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1}
+    model = build("GitForCausalLM", vision_config=vision, bos_token_id=1, eos_token_id=2, **sizes)
+    folder = saved(model)
+    GitProcessor(CLIPImageProcessorPil(), tiny_tokenizer()).save_pretrained(folder)
+    server = InProcess(folder, device="cpu")
+    assert [cached_tokens(server, text(length)) for length in (20, 30)] == [0, 0]

@@ -62,6 +62,34 @@ class TestCaches:
         assert "use_cache=False" in warning.call_args.args[0]
         assert model.generation_config.use_cache is not False
 
+    def test_xlm_reads_the_tokens_that_it_has_generated(self):
+        """It predicts at a mask token after the text, which a cache would keep in the next token's place."""
+        model = sharp_model("causal/xlm")
+        output = model.generate(torch.tensor([TEXT_IDS]), **OPTIONS)
+        text = output.sequences.clone()
+        text[:, -1] = model.config.mask_token_id
+        whole = model(text, langs=torch.full_like(text, model.config.lang_id)).logits[:, -1]
+        torch.testing.assert_close(output.logits[-1], whole)
+
+    def test_git_continues_an_image_from_the_new_ids_alone(self):
+        model = sharp_model("image-text/git")
+        inputs = generation_inputs(model)
+        first = model.generate(**inputs, **OPTIONS)
+        new_ids = torch.cat([first.sequences[:, -1:], torch.tensor([TEXT_IDS * 4])], dim=1)
+        ids = torch.cat([first.sequences[:, :-1], new_ids], dim=1)
+        second = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+        with pytest.raises(ValueError, match="Pass only the new ids"):
+            logits_of(model, second, cache=first.cache)
+        continued = logits_of(model, second | {"input_ids": new_ids}, cache=first.cache)
+        torch.testing.assert_close(continued, logits_of(model, inputs | second), rtol=1e-3, atol=1e-3)
+
+    def test_git_continues_a_text_that_is_shorter_than_an_image(self):
+        model = sharp_model("causal/git")
+        inputs = {"input_ids": torch.tensor([TEXT_IDS])}
+        cache = model(inputs["input_ids"][:, :3], use_cache=True).cache
+        torch.testing.assert_close(logits_of(model, inputs, cache=cache), logits_of(model, inputs))
+
     def test_blt_refuses_a_callers_cache(self):
         with pytest.raises(ValueError, match="wrong logits with a cache"):
             logits_of(sharp_model("causal/blt"), padded_texts(), cache=DynamicCache())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..cache_utils import Cache
 from ..utils import logging
 from .configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationConfig
 from .decoding.capabilities.chunks import obstacle_to_chunks
@@ -35,6 +36,23 @@ def drop_unsound_settings(model: "PreTrainedModel", config: GenerationConfig, in
             logger.warning_once(f"`cache_implementation` is ignored: {name} gives wrong logits with a static cache.")
             config.cache_implementation = None
 
+    if has_quirk(model, Quirk.IMAGE_ONLY_IN_CACHE) and _may_hold_an_image(model, cache) and _has_whole_text(inputs):
+        raise ValueError(
+            f"{name} cannot tell which `input_ids` are new, since its cache may hold an image too. "
+            "Pass only the new ids with the `attention_mask` of the whole text, or leave `cache` out."
+        )
+
     if config.prefill_chunk_size and (reason := obstacle_to_chunks(model, inputs, config.prefill_chunk_size)):
         logger.warning_once(f"`prefill_chunk_size` is ignored, and {name} reads the prompt whole: {reason}.")
         config.prefill_chunk_size = None
+
+
+def _may_hold_an_image(model: "PreTrainedModel", cache: Cache | None) -> bool:
+    image_tokens = max(getattr(module, "image_patch_tokens", 0) for module in model.modules())
+    return cache is not None and cache.get_seq_length() >= image_tokens
+
+
+def _has_whole_text(inputs: Mapping[str, Any]) -> bool:
+    """`generate()` then skips as many tokens as the cache holds."""
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    return ids is None or mask is None or mask.shape[-1] == ids.shape[-1]

@@ -12,6 +12,7 @@ from ....generation.configuration_utils import GenerationConfig, GenerationMode
 from ....generation.decoding.capabilities.blocks import longest_block, obstacle_to_blocks
 from ....generation.decoding.capabilities.model_names import Quirk, has_quirk
 from ....generation.decoding.capabilities.positions import first_rescaling
+from ....generation.decoding.capabilities.vocabulary import PLACEHOLDER_NAMES
 from ....generation.originals import is_from_library, is_original
 
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 # The inputs that have a value for each token. All others are taken to be images, video or audio.
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION)
 # Of the largest logit. Rounding stays below, and a wrong position or mask does not.
 TOLERANCE_IN_FLOAT32 = 1e-3
@@ -32,6 +32,8 @@ def obstacle_to_reuse(model: "PreTrainedModel") -> str | None:
         return "it is not a decoder-only language model"
     if has_quirk(model, Quirk.NO_BLOCK_STEPS) or not model._supports_default_dynamic_cache():
         return "its cache cannot be continued by several tokens"
+    if has_quirk(model, Quirk.IMAGE_ONLY_IN_CACHE):
+        return "its cache may be longer than its text"
     if hasattr(model, "has_talker") or not is_original(model._prepare_cache_for_generation):
         return "it makes a cache of its own"
     if not is_from_library(model.prepare_inputs_for_generation):
@@ -90,7 +92,7 @@ def media_in(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def end_of_media(model: "PreTrainedModel", inputs: dict[str, Any]) -> int:
     """The length of the text up to its last placeholder for an image, video or audio."""
-    placeholders = {getattr(model.config, name, None) for name in PLACEHOLDERS}
+    placeholders = {getattr(model.config, name, None) for name in PLACEHOLDER_NAMES}
     ids = inputs["input_ids"][0].tolist()
     return max((position + 1 for position, token in enumerate(ids) if token in placeholders), default=0)
 

@@ -23,6 +23,8 @@ class Quirk(Flag):
     CODEBOOKS = auto()
     # It needs `pixel_values` at every step, although its signature does not say so.
     NEEDS_AN_IMAGE = auto()
+    # Its cache holds an image's tokens, for which `input_ids` has no placeholders.
+    IMAGE_ONLY_IN_CACHE = auto()
     # It cannot place an image's features in a chunk of the prompt.
     READS_IMAGES_WHOLE = auto()
     # It has no positions, only distances between tokens.
@@ -45,7 +47,7 @@ QUIRKS = {
     "fuyu": Quirk.READS_IMAGES_WHOLE,
     "gemma4_assistant": Quirk.READS_THE_TARGETS_STATES,
     "gemma4_unified_assistant": Quirk.READS_THE_TARGETS_STATES,
-    "git": Quirk.NO_STATIC_CACHE,
+    "git": Quirk.NO_STATIC_CACHE | Quirk.IMAGE_ONLY_IN_CACHE,
     "granite4_vision": Quirk.READS_IMAGES_WHOLE,
     "inkling_text": Quirk.NO_STATIC_CACHE,
     "kosmos-2": Quirk.NEEDS_AN_IMAGE,
@@ -63,7 +65,7 @@ QUIRKS = {
     "prophetnet": Quirk.NO_BLOCK_STEPS,
     "recurrent_gemma": Quirk.NO_BLOCK_STEPS,
     "switch_transformers": Quirk.EXPERT_CAPACITY,
-    "xlm": Quirk.NO_BLOCK_STEPS,
+    "xlm": Quirk.NO_BLOCK_STEPS | Quirk.NO_CACHE,
     "zamba": Quirk.NO_STATE_HISTORY,
     "zaya": Quirk.NO_STATE_HISTORY,
 }
