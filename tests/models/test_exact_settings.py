@@ -9,7 +9,7 @@ from peft import PromptTuningConfig, get_peft_model
 from sweep.entries import entries
 from sweep.inputs import TEXT_IDS, generation_inputs
 from sweep.tiny_configs import tiny_model as tiny_model_of
-from transformers import BitsAndBytesConfig, DynamicCache, StaticCache
+from transformers import BitsAndBytesConfig, DynamicCache, GitForCausalLM, StaticCache
 from transformers.generation import unsound_settings
 from transformers.testing_utils import require_torch_gpu
 
@@ -83,6 +83,16 @@ class TestCaches:
             logits_of(model, second, cache=first.cache)
         continued = logits_of(model, second | {"input_ids": new_ids}, cache=first.cache)
         torch.testing.assert_close(continued, logits_of(model, inputs | second), rtol=1e-3, atol=1e-3)
+
+    def test_git_refuses_the_whole_text_after_one_frame_of_several(self):
+        config = sharp_model("image-text/git").config
+        config.num_image_with_embedding = 3
+        model = GitForCausalLM(config).eval()
+        inputs = generation_inputs(model)
+        frame = inputs["pixel_values"][:, None]
+        cache = model(inputs["input_ids"], pixel_values=frame, use_cache=True).cache
+        with pytest.raises(ValueError, match="Pass only the new ids"):
+            model.generate(torch.tensor([TEXT_IDS * 5]), cache=cache, **OPTIONS)
 
     def test_git_continues_a_text_that_is_shorter_than_an_image(self):
         model = sharp_model("causal/git")

@@ -48,7 +48,8 @@ def drop_unsound_settings(model: "PreTrainedModel", config: GenerationConfig, in
 
 
 def _may_hold_an_image(model: "PreTrainedModel", cache: Cache | None) -> bool:
-    image_tokens = max(getattr(module, "image_patch_tokens", 0) for module in model.modules())
+    vision = model.config.vision_config
+    image_tokens = (vision.image_size // vision.patch_size) ** 2 + 1
     return cache is not None and cache.get_seq_length() >= image_tokens
 
 
