@@ -54,6 +54,7 @@ from transformers.placement.takeover import ATTACHING_FUNCTIONS
         "torch.optim:Optimizer._process_value_according_to_param_policy",
         "peft.tuners.tuners_utils:onload_layer",
         "peft.peft_model:map_cache_to_layer_device_map",
+        "peft.peft_model:PeftModelForSequenceClassification._prefix_tuning_forward",
         "peft.utils.other:AuxiliaryTrainingWrapper._create_new_hook",
         *(f"accelerate.big_modeling:{name}" for name in ATTACHING_FUNCTIONS),
         *(f"{module}:{name}" for module, names in REDISPATCHING_FUNCTIONS.items() for name in names),

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .cache_placement import move_cache_to_layers
 from .hooks import execution_device
 from .inputs import has_a_map
-from .methods import input_devices, returned_to
+from .methods import call_from_any_device, input_devices, returned_to
 from .nested_tensors import moved
 
 
@@ -33,6 +33,8 @@ def cover(peft_model: ModuleType) -> None:
     for task_class in wrapper_class.__subclasses__():
         if task_class.__module__ == peft_model.__name__:
             task_class.forward = _from_any_device(task_class.forward)
+            if hasattr(task_class, "_prefix_tuning_forward"):
+                task_class._prefix_tuning_forward = _as_a_method_of_the_model(task_class._prefix_tuning_forward)
     seq2seq = names["PeftModelForSeq2SeqLM"]
     seq2seq.generate = _from_any_device(seq2seq.generate)
 
@@ -40,10 +42,27 @@ def cover(peft_model: ModuleType) -> None:
 def _beside_the_embeddings(get_prompt: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(get_prompt)
     def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        prompt = get_prompt(wrapper, *args, **kwargs)
-        if isinstance(prompt, Tensor) and has_a_map(wrapper.base_model):
-            return prompt.to(execution_device(wrapper.word_embeddings))
-        return prompt
+        if not has_a_map(wrapper.base_model):
+            return get_prompt(wrapper, *args, **kwargs)
+        encoder_device = wrapper.prompt_encoder[wrapper.active_adapter].embedding.weight.device  # it reads `task_ids`
+        prompt = get_prompt(wrapper, *moved(args, encoder_device), **moved(kwargs, encoder_device))
+        return prompt.to(execution_device(wrapper.word_embeddings)) if isinstance(prompt, Tensor) else prompt
+
+    return call
+
+
+def _as_a_method_of_the_model(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a classifier takes no cache, PEFT runs its backbone, its head and the loss in place of its `forward`."""
+
+    @functools.wraps(method)
+    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if not has_a_map(wrapper.base_model):
+            return method(wrapper, *args, **kwargs)
+
+        def prefix_tuning_forward(_model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return method(wrapper, *args, **kwargs)
+
+        return call_from_any_device(prefix_tuning_forward, wrapper.base_model, args, kwargs)
 
     return call
 
