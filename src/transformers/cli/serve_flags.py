@@ -54,8 +54,9 @@ class Flags:
 
     @classmethod
     def among(cls, arguments: dict[str, Any]) -> "Flags":
-        """Takes its fields from all the arguments of `transformers serve`."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+        """Takes its fields from the arguments of `transformers serve`. A subset of the patches gives that fewer."""
+        names = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names})
 
     def placement(
         self, loader: "ModelLoader", generation_state: "GenerationState", force_model: str | None
