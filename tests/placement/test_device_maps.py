@@ -30,16 +30,27 @@ class MapTestCase(unittest.TestCase):
         assert_same_tokens(generate(loaded, inputs, max_new_tokens=4), generate(model, inputs, max_new_tokens=4))
         return loaded
 
-
-@require_torch_multi_gpu
-class WrittenMapTest(MapTestCase):
-    @parameterized.expand([1, "cpu", "disk"])
-    def test_an_entry_inside_another(self, device):
+    def assert_inner_entry_wins(self, device, place):
         device_map = {"": 0, "model.layers.1": device}
         loaded = self.assert_works(tiny_model("llama", num_hidden_layers=11), device_map=device_map)
         places = [str(layer.mlp.up_proj.weight.device) for layer in loaded.model.layers]
-        self.assertEqual(places, ["cuda:0", "cuda:1" if device == 1 else "cpu", *["cuda:0"] * 9])
+        self.assertEqual(places, ["cuda:0", place, *["cuda:0"] * 9])
         self.assertEqual(loaded.hf_device_map, device_map)
+
+
+@require_torch_multi_gpu
+class OffloadingMapTest(MapTestCase):
+    """Apart from `WrittenMapTest`, since these also need the patch that keeps offloaded weights in RAM."""
+
+    @parameterized.expand(["cpu", "disk"])
+    def test_an_entry_inside_another(self, device):
+        self.assert_inner_entry_wins(device, "cpu")
+
+
+@require_torch_multi_gpu
+class WrittenMapTest(MapTestCase):
+    def test_an_entry_inside_another(self):
+        self.assert_inner_entry_wins(1, "cuda:1")
 
     def test_the_default_may_be_any_gpu(self):
         loaded = self.assert_works(tiny_model("llama"), device_map={"": 1, "lm_head": 0})
