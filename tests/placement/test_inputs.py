@@ -124,6 +124,16 @@ def test_it_is_pickled_and_freed_as_on_stock():
 
 
 @pytest.mark.native
+def test_compiled_code_that_reads_the_map_wraps_peft_no_further():
+    model = reloaded(tiny_model("llama"), device_map={"": "cpu", "lm_head": "disk"})
+    get_prompt = peft.PeftModel.get_prompt
+    torch.compiler.reset()
+    add_entries = torch.compile(lambda value: value + len(model.hf_device_map), backend="eager", fullgraph=True)
+    assert add_entries(torch.zeros(1)).item() == 2
+    assert peft.PeftModel.get_prompt is get_prompt
+
+
+@pytest.mark.native
 def test_it_compiles_to_the_same_graph():
     reference, graphs = tiny_model("llama", num_hidden_layers=1), []
     inputs = tiny_inputs(reference) | {"use_cache": False}

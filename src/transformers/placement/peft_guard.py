@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from .formats import format_of
@@ -26,6 +27,8 @@ REDISPATCHING_FUNCTIONS = {
 
 def guard_peft_if_imported() -> None:
     """For what PEFT does first: it reads `hf_device_map`, or puts a layer around one of the model's."""
+    if torch.compiler.is_compiling():  # it ignores `functools.cache`, and would wrap them once more
+        return
     if all(module in sys.modules for module in REDISPATCHING_FUNCTIONS):
         _guard()
 
