@@ -54,7 +54,7 @@ class Flags:
 
     @classmethod
     def among(cls, arguments: dict[str, Any]) -> "Flags":
-        """Takes its fields from the arguments of `transformers serve`. A subset of the patches gives that fewer."""
+        """Picks the flags out of the arguments of `transformers serve`. A missing one keeps its default."""
         names = {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in arguments.items() if name in names})
 

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..cache_utils import Cache
 from ..utils import logging
 from .configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS, GenerationConfig
-from .decoding.capabilities.chunks import obstacle_to_chunks
+from .decoding.capabilities.chunks import cached_tokens, obstacle_to_chunks
 from .decoding.capabilities.model_names import Quirk, has_quirk
 
 
@@ -36,7 +35,7 @@ def drop_unsound_settings(model: "PreTrainedModel", config: GenerationConfig, in
             logger.warning_once(f"`cache_implementation` is ignored: {name} gives wrong logits with a static cache.")
             config.cache_implementation = None
 
-    if has_quirk(model, Quirk.IMAGE_ONLY_IN_CACHE) and _may_hold_an_image(model, cache) and _has_whole_text(inputs):
+    if has_quirk(model, Quirk.IMAGE_ONLY_IN_CACHE) and _may_hold_an_image(model, inputs) and _has_whole_text(inputs):
         raise ValueError(
             f"{name} cannot tell which `input_ids` are new, since its cache may hold an image too. "
             "Pass only the new ids with the `attention_mask` of the whole text, or leave `cache` out."
@@ -47,13 +46,14 @@ def drop_unsound_settings(model: "PreTrainedModel", config: GenerationConfig, in
         config.prefill_chunk_size = None
 
 
-def _may_hold_an_image(model: "PreTrainedModel", cache: Cache | None) -> bool:
+def _may_hold_an_image(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> bool:
+    """Whether the call's cache is at least as long as an image's patches and its class token."""
     vision = model.config.vision_config
-    image_tokens = (vision.image_size // vision.patch_size) ** 2 + 1
-    return cache is not None and cache.get_seq_length() >= image_tokens
+    patches = (vision.image_size // vision.patch_size) ** 2
+    return cached_tokens(inputs) >= patches + 1
 
 
 def _has_whole_text(inputs: Mapping[str, Any]) -> bool:
-    """`generate()` then skips as many tokens as the cache holds."""
+    """Whether the prompt counts as the whole text, of which `generate()` skips as many tokens as are cached."""
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     return ids is None or mask is None or mask.shape[-1] == ids.shape[-1]

@@ -40,19 +40,28 @@ def cover(peft_model: ModuleType) -> None:
 
 
 def _beside_the_embeddings(get_prompt: Callable[..., Any]) -> Callable[..., Any]:
+    """Sends `task_ids` to the prompt's encoder, and the prompt to the model's embeddings."""
+
     @functools.wraps(get_prompt)
     def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         if not has_a_map(wrapper.base_model):
             return get_prompt(wrapper, *args, **kwargs)
-        encoder_device = wrapper.prompt_encoder[wrapper.active_adapter].embedding.weight.device  # it reads `task_ids`
+        encoder = wrapper.prompt_encoder[wrapper.active_adapter]
+        encoder_device = encoder.embedding.weight.device
         prompt = get_prompt(wrapper, *moved(args, encoder_device), **moved(kwargs, encoder_device))
-        return prompt.to(execution_device(wrapper.word_embeddings)) if isinstance(prompt, Tensor) else prompt
+        if isinstance(prompt, Tensor):  # a prefix is a cache, which `_by_any_map` places
+            return prompt.to(execution_device(wrapper.word_embeddings))
+        return prompt
 
     return call
 
 
 def _as_a_method_of_the_model(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Where a classifier takes no cache, PEFT runs its backbone, its head and the loss in place of its `forward`."""
+    """
+    Runs `method` under the model's safety net, with inputs from any device.
+
+    Where a classifier takes no cache, PEFT runs its backbone, its head and the loss in place of its `forward`.
+    """
 
     @functools.wraps(method)
     def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,8 @@ REDISPATCHING_FUNCTIONS = {
 
 def guard_peft_if_imported() -> None:
     """For what PEFT does first: it reads `hf_device_map`, or puts a layer around one of the model's."""
-    if torch.compiler.is_compiling():  # it ignores `functools.cache`, and would wrap them once more
+    # Dynamo ignores `functools.cache`, and would wrap PEFT's functions once more.
+    if torch.compiler.is_compiling():
         return
     if all(module in sys.modules for module in REDISPATCHING_FUNCTIONS):
         _guard()

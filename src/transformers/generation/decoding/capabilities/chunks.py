@@ -81,10 +81,11 @@ def _rescales_positions(model: "PreTrainedModel", inputs: Mapping[str, Any]) -> 
     if (mask := inputs.get("attention_mask")) is not None:  # it covers the cache too
         return mask.shape[-1] > limit
     ids = inputs.get("input_ids")
-    return ids is None or _cached_tokens(inputs) + ids.shape[-1] > limit
+    return ids is None or cached_tokens(inputs) + ids.shape[-1] > limit
 
 
-def _cached_tokens(inputs: Mapping[str, Any]) -> int:
+def cached_tokens(inputs: Mapping[str, Any]) -> int:
+    """The length of the call's cache, or 0 if it has none."""
     cache = inputs.get("cache")
     return 0 if cache is None else int(cache.get_seq_length())
 
@@ -107,7 +108,7 @@ def _cuts_a_block(model: "PreTrainedModel", inputs: Mapping[str, Any], chunk: in
         if marks is None:
             continue
         # The chunks begin where a cache ends.
-        chunk_starts = marks if _cached_tokens(inputs) else marks[..., chunk::chunk]
+        chunk_starts = marks if cached_tokens(inputs) else marks[..., chunk::chunk]
         if chunk_starts.any():
             return True
     return False
